@@ -1,0 +1,1 @@
+"""Judge knowledge-tracing models by practice opportunity."""

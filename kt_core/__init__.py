@@ -1,0 +1,1 @@
+"""What every stage shares: settings, table schemas, errors and the run folder."""

@@ -1,0 +1,31 @@
+"""Errors that the user can put right. Each says what is wrong, where, and what to do."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ColdstartError(Exception):
+    """Shown as a message with no traceback, and ends a command with status 2."""
+
+
+class InputError(ColdstartError):
+    """A log cannot be read as it is."""
+
+
+class SettingsError(ColdstartError):
+    """A setting is unknown, or its value is not allowed."""
+
+
+class RunFolderError(ColdstartError):
+    """The run folder is not in a state that allows the command."""
+
+
+class SetupError(ColdstartError):
+    """The machine or cluster lacks something that the run needs."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest choice, or else all of them."""
+    known = list(choices)
+    nearest = get_close_matches(word, known, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,138 @@
+"""The run folder: where each thing is kept, and the manifest that says what is finished."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pyarrow import fs
+
+from kt_core.errors import RunFolderError
+from kt_core.lock import LOCK
+from kt_core.storage import Location
+
+FORMAT_VERSION = 1
+PRODUCT = "kt-coldstart"
+
+Manifest = dict[str, Any]
+
+
+def file_name(name: str) -> str:
+    """A name of the user's, made safe as part of a file name, and distinct even where case is ignored."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", name):
+        return name
+    readable = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "x"
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Location
+
+    @classmethod
+    def of(cls, path: str) -> RunFolder:
+        return cls(Location.of(path))
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    @property
+    def responses(self) -> Location:
+        return self.root / "responses"
+
+    @property
+    def quarantine(self) -> Location:
+        return self.root / "quarantine"
+
+    @property
+    def predictions(self) -> Location:
+        return self.root / "predictions"
+
+    @property
+    def models(self) -> Location:
+        return self.root / "models"
+
+    @property
+    def census(self) -> Location:
+        """Responses and right answers by system, skill, fold and opportunity: plans fits, gives fallbacks."""
+        return self.models / "_census.parquet"
+
+    @property
+    def item_folds(self) -> Location:
+        """Each item, and the one fold that holds all its responses, if there is one."""
+        return self.models / "_items"
+
+    def model(self, name: str) -> Location:
+        return self.models / file_name(name)
+
+    def prediction_file(self, model: str, part: str) -> Location:
+        return self.predictions / f"{file_name(model)}.{part}.parquet"
+
+    def table(self, name: str) -> Location:
+        return self.root / f"{name}.parquet"
+
+    def remove_model(self, name: str) -> None:
+        self.model(name).remove()
+        for entry in self.predictions.entries():
+            if entry.base_name.lstrip(".").startswith(f"{file_name(name)}."):
+                self.root.at(entry.path).remove()
+
+    def is_run(self) -> bool:
+        try:
+            self.read_manifest()
+        except RunFolderError:
+            return False
+        return True
+
+    def check_usable(self) -> Manifest | None:
+        """The manifest of the run that is here, or None if nothing is. Anything else is refused."""
+        if self.root.info().type == fs.FileType.File:
+            raise RunFolderError(f"{self} is a file. Give --out a new or empty folder.")
+        if (self.root / "manifest.json").exists():
+            return self.read_manifest()
+        names = (entry.base_name for entry in self.root.entries())
+        if any(name not in (LOCK, ".DS_Store") and not name.endswith(".partial") for name in names):
+            raise RunFolderError(
+                f"{self} holds files and is not a run, so it is left alone. Give --out a new or empty folder."
+            )
+        return None
+
+    def read_manifest(self) -> Manifest:
+        location = self.root / "manifest.json"
+        if not location.exists():
+            raise RunFolderError(
+                f"{self} is not a run: it has no manifest.json. Name the folder that was given to --out."
+            )
+        try:
+            manifest = location.read_json()
+            version = manifest["format_version"] if manifest["product"] == PRODUCT else None
+        except (ValueError, KeyError, TypeError):
+            version = None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise RunFolderError(
+                f"{self} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade kt-coldstart."
+            )
+        if version != FORMAT_VERSION or not {"settings", "stages", "fits", "timings"} <= manifest.keys():
+            raise RunFolderError(
+                f"{location} is damaged, or was not written by coldstart. Restore it, or use another folder."
+            )
+        return dict(manifest)
+
+    def read_finished(self) -> Manifest:
+        manifest = self.read_manifest()
+        if not manifest.get("finished"):
+            raise RunFolderError(f"{self} is not finished. Run its command again, and it will resume.")
+        return manifest
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        header = {"product": PRODUCT, "format_version": FORMAT_VERSION}
+        (self.root / "manifest.json").write_json({**header, **manifest})
+
+
+def damaged(location: Location, error: Exception) -> RunFolderError:
+    return RunFolderError(
+        f"{location} is missing or damaged ({error}). Restore it, or repeat the run with --overwrite."
+    )

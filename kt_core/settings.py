@@ -1,0 +1,224 @@
+"""Every setting, with its default. docs/settings.md says what each one does."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from kt_core.ranges import parse_range
+from kt_core.schemas import METRICS, PREDICTIONS
+
+DEFAULT_SYSTEM = "default"
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError("not an encoding; the usual ones are utf-8, cp1252, latin-1 and utf-16") from None
+
+
+def _known_zone(name: str) -> str:
+    try:
+        return ZoneInfo(name).key
+    except (KeyError, ValueError, OSError):
+        raise ValueError("not a time zone; use a name such as UTC or America/New_York") from None
+
+
+def _valid_range(label: str) -> str:
+    parse_range(label)
+    return label
+
+
+def _known_metric(name: str) -> str:
+    if name not in METRICS:
+        raise ValueError(f"not a metric; choose from {', '.join(METRICS)}")
+    return name
+
+
+def _usable_group(name: str) -> str:
+    if not re.fullmatch(r"[^`]+", name) or name.lower() in PREDICTIONS:
+        raise ValueError("the run folder has a column of this name already; rename the log's column")
+    return name
+
+
+Names = Annotated[list[str], BeforeValidator(_split_commas), AfterValidator(_distinct)]
+Logs = Annotated[list[str], BeforeValidator(_listed)]
+Range = Annotated[str, AfterValidator(_valid_range)]
+Ranges = Annotated[list[Range], BeforeValidator(_split_commas), AfterValidator(_distinct)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[int, Field(ge=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+
+class Columns(Section):
+    """The log's own name for each role, where it is not the format's."""
+
+    student: str | None = None
+    skill: str | None = None
+    correct: str | None = None
+    order: str | None = None
+    timestamp: str | None = None
+    item: str | None = None
+    response: str | None = None
+    system: str | None = None
+    fold: str | None = None
+
+
+class Reading(Section):
+    """How to read one system's logs. None leaves the choice to the format."""
+
+    logs: Logs = []
+    format: str | None = None
+    columns: Columns = Columns()
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    side_tables: dict[str, str] = {}
+    skill_model: str | None = None
+    skill_separator: Annotated[str, Field(min_length=1)] | None = None
+    placeholder_skills: Names | None = None
+    multi_skill: Literal["each", "first", "joint"] | None = None
+    retries: Literal["auto", "keep", "first", "first_ever"] | None = None
+    partial_credit: Literal["error", "drop", "wrong"] | Annotated[float, Field(gt=0, le=1)] | None = None
+    hints: Literal["wrong", "drop"] = "wrong"
+    scaffolding: Literal["keep", "drop"] = "keep"
+    blank_outcomes: Literal["drop", "wrong", "error"] = "drop"
+    duplicates: Literal["merge", "error"] = "merge"
+    copied_answers: Literal["error", "drop", "keep"] = "error"
+    day_first: bool | None = None
+    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    time_zone: Annotated[str, AfterValidator(_known_zone)] = "UTC"
+    on_bad_rows: Literal["error", "quarantine"] = "error"
+    max_bad_share: Share = 0.01
+
+
+class GivenPredictions(Section):
+    """Predictions made elsewhere: a column of the log or, with `file`, of a table keyed by response_id."""
+
+    column: str = "p"
+    file: str | None = None
+
+
+class Evaluation(Section):
+    opportunities: Annotated[Ranges, Field(max_length=60)] = [*"12345678", "1-2", "3-8", "1-8", "3+", "all"]
+    top_skills: Positive = 4
+    early: Range = "1-2"
+    late: Range = "3+"
+    equivalence_margin: Annotated[float, Field(gt=0, lt=0.5)] = 0.02
+    new_student_responses: Positive = 10
+    mastery_thresholds: Annotated[
+        list[Annotated[float, Field(gt=0, lt=1)]],
+        BeforeValidator(_split_commas),
+        AfterValidator(_distinct),
+        Field(min_length=1),
+    ] = [0.7, 0.8, 0.9, 0.95]
+    missing_predictions: Literal["error", "shared_rows"] = "error"
+
+    def ranges(self) -> list[str]:
+        """The ranges asked for, and those that the findings rest on."""
+        return _distinct([*self.opportunities, self.early, self.late, "all"])
+
+
+class Gate(Section):
+    metric: Annotated[str, AfterValidator(_known_metric)] = "auc_within_fold"
+    scope: Literal["overall", "top_skills", "all_skills", "skill"] = "overall"
+    opportunities: Ranges = ["1-2", "3+"]
+    system: str | None = None
+    model: str | None = None
+    skill: str | None = None
+    floor: float | None = None
+    ceiling: float | None = None
+    max_drop: Annotated[float, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _one_limit(self) -> Self:
+        if [self.floor, self.ceiling, self.max_drop].count(None) != 2:
+            raise ValueError("a gate takes exactly one of floor, ceiling and max_drop")
+        if self.skill is not None and self.scope != "skill":
+            raise ValueError("a gate that names a skill needs scope: skill")
+        return self
+
+
+class Ray(Section):
+    address: str | None = None
+    cpus: Positive | None = None
+    gpus_per_fit: Share | None = None
+    memory_gb_per_fit: Annotated[float, Field(gt=0)] | None = None
+    retries: Annotated[int, Field(ge=0)] = 2
+    wait_for_nodes_seconds: Annotated[float, Field(ge=0)] = 0
+
+
+class Spark(Section):
+    """Applies to embedded Spark only: under spark-submit, use its own flags."""
+
+    cores: Positive | None = None
+    memory: Annotated[str, Field(pattern=r"^\d+[mg]$")] = "4g"
+    config: dict[str, str] = {}
+
+
+class Settings(Reading):
+    out: str | None = None
+    systems: dict[str, Reading] = {}
+    groups: Annotated[
+        list[Annotated[str, AfterValidator(_usable_group)]],
+        BeforeValidator(_split_commas),
+        AfterValidator(_distinct),
+    ] = []
+    folds: Annotated[int, Field(ge=2, le=50)] = 5
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+    models: Names | None = None
+    model_settings: dict[str, dict[str, Any]] = {}
+    explain: bool = False
+    predictions: dict[str, GivenPredictions] = {}
+    max_training_responses: Positive = 2_000_000
+    evaluation: Evaluation = Evaluation()
+
+    since: str | None = None
+    until: str | None = None
+    as_of: str | None = None
+    max_age: str | None = None
+    models_from: str | None = None
+    refit: Names = []
+    baseline: str | None = None
+    gates: list[Gate] = []
+    fail_on_inconclusive: bool = False
+
+    ray: Ray = Ray()
+    spark: Spark = Spark()
+
+    def readings(self) -> dict[str, Reading]:
+        """Each system's own settings, laid over the shared ones."""
+        shared = self.model_dump(include=set(Reading.model_fields), exclude_unset=True)
+        readings = {DEFAULT_SYSTEM: Reading(**shared)} if self.logs else {}
+        for name, own in self.systems.items():
+            inherited = shared if name == DEFAULT_SYSTEM else {**shared, "logs": []}
+            readings[name] = Reading(**overlay(inherited, own.model_dump(exclude_unset=True)))
+        return readings
+
+
+def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, section by section."""
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = overlay(base[key], value) if both_sections else value
+    return merged

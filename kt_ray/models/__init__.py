@@ -1,0 +1,1 @@
+"""Knowledge-tracing models. Nothing here needs Spark, Ray or pydantic."""

@@ -1,0 +1,75 @@
+"""The interface that every model implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kt_ray.models.histories import Histories
+
+# Plain arrays, so that any model can be saved in a format that runs no code when loaded.
+# Those with no dimensions are reported in `parameters.parquet`.
+Weights = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One value per row, each made before that row's answer is seen."""
+
+    p: NDArray[np.float64]
+    p_mastered: NDArray[np.float64] | None = None
+
+
+class Model(ABC):
+    """A frozen dataclass whose fields are the model's settings. It holds no data and no fitted state."""
+
+    # True: fitted to each skill's rows alone. False: fitted to all of a system's rows.
+    per_skill: ClassVar[bool] = False
+    # True: asks Ray for a GPU when the cluster has one.
+    uses_gpu: ClassVar[bool] = False
+
+    @abstractmethod
+    def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
+        """Learn from the training students. Any validation students must come from among them."""
+
+    @abstractmethod
+    def predict(self, weights: Weights, data: Histories) -> Prediction:
+        """Predict each row from that student's earlier responses only.
+
+        `data` numbers skills and items as `train` did. It holds no skill that `train` lacked.
+        """
+
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """The limits within which parameters were sought, so that the report can mark those on one."""
+        return {}
+
+
+def require_positive(model: Model, *settings: str) -> None:
+    for name in settings:
+        if not getattr(model, name) > 0:
+            raise ValueError(f"{name} must be above 0")
+
+
+def split_off_validation(
+    train: Histories, share: float, rng: np.random.Generator
+) -> tuple[Histories, Histories]:
+    """Students to learn from, and students to validate on. A lone student has to serve as both."""
+    if train.n_students < 2:
+        return train, train
+    students = rng.permutation(train.n_students)
+    n_held = min(max(1, round(share * train.n_students)), train.n_students - 1)
+    return train.select(np.sort(students[n_held:])), train.select(np.sort(students[:n_held]))
+
+
+def validation_score(correct: NDArray[np.int8], p: NDArray[Any]) -> float:
+    """AUC; or, where all answers are alike and it is undefined, minus the Brier score."""
+    wrong = np.sort(p[correct == 0])
+    right = np.sort(p[correct == 1])
+    if not (wrong.size and right.size):
+        return -float(np.mean((correct - p) ** 2))
+    twice_concordant = np.searchsorted(wrong, right, "left") + np.searchsorted(wrong, right, "right")
+    return float(twice_concordant.mean() / (2 * wrong.size))

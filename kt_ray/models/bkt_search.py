@@ -1,0 +1,137 @@
+"""Finding the BKT parameters of least loss: by descent from good seeds, or over a whole grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kt_core.kernel import kernel
+from kt_ray.models.bkt_tree import GUESS, LEARN, N_PARAMETERS, PRIOR, SLIP, Tree, derivatives, screen
+from kt_ray.models.simd import LANES
+
+Floats = NDArray[np.float64]
+
+_MAX_STEPS = 200
+_TOLERANCE = 1e-10  # A descent ends when a step gains less than this share of the loss.
+_FINALISTS = 8 * LANES
+_SMALL_TREE = 256  # Little data leaves more rival optima, and makes a second round of descents cheap.
+
+
+def grid_points(axes: Sequence[Floats]) -> Floats:
+    """Every combination (parameter, point), the last repeated to fill whole vectors."""
+    points = np.stack(np.meshgrid(*axes, indexing="ij")).reshape(len(axes), -1)
+    return np.pad(points, ((0, 0), (0, -points.shape[1] % LANES)), mode="edge")
+
+
+def exhaustive(tree: Tree, axes: Sequence[Floats], likelihood: bool) -> Floats:
+    """The best point of the grid. The best few for each prior are settled in double precision."""
+    points = grid_points([axes[PRIOR][:1], *axes[1:]])
+    rough_points = points.astype(np.float32)
+    best, least = points[:, 0], np.inf
+    for prior in axes[PRIOR]:
+        points[PRIOR] = rough_points[PRIOR] = prior
+        rough = screen(tree, rough_points, likelihood)
+        n_finalists = min(_FINALISTS, rough.size)
+        for batch in np.sort(rough.argpartition(n_finalists - 1)[:n_finalists]).reshape(-1, LANES):
+            loss = derivatives(tree, np.ascontiguousarray(points[:, batch]), likelihood)[0]
+            if loss.min() < least:
+                best, least = points[:, batch[loss.argmin()]].copy(), loss.min()
+    return best
+
+
+def descend_from_seeds(tree: Tree, seeds: Floats, limits: Floats, likelihood: bool) -> Floats:
+    """The best of LANES bounded Levenberg-Marquardt descents, started from good and unlike seeds."""
+    loss = screen(tree, seeds.astype(np.float32), likelihood)
+    best_first = loss.argsort(kind="stable")
+    found = [_descend(tree, _starts(seeds, best_first, (LEARN, GUESS, PRIOR, -1)), limits, likelihood)]
+    if len(tree) < _SMALL_TREE:
+        found.append(_descend(tree, _starts(seeds, best_first, (SLIP, PRIOR, GUESS, -1)), limits, likelihood))
+    return min(found, key=lambda result: result[0])[1]
+
+
+@kernel
+def _starts(seeds: Floats, best_first: NDArray[np.int64], vary: tuple[int, ...]) -> Floats:
+    """For each parameter of `vary` in turn, the best seeds with a value that no start has yet; -1 takes any.
+
+    The best seeds overall tend to lie in one basin.
+    """
+    starts = np.empty((N_PARAMETERS, LANES))
+    n_starts = 0
+    for parameter in vary:
+        for seed in best_first:
+            tried = n_starts == LANES
+            for lane in range(n_starts if parameter >= 0 else 0):
+                tried |= starts[parameter, lane] == seeds[parameter, seed]
+            if not tried:
+                for i in range(N_PARAMETERS):
+                    starts[i, n_starts] = seeds[i, seed]
+                n_starts += 1
+    return starts
+
+
+@kernel
+def _descend(tree: Tree, trial: Floats, limits: Floats, likelihood: bool) -> tuple[float, Floats]:
+    points = np.empty((LANES, N_PARAMETERS))
+    gradient = np.empty((LANES, N_PARAMETERS))
+    curvature = np.empty((LANES, N_PARAMETERS, N_PARAMETERS))
+    loss = np.full(LANES, np.inf)
+    damping = np.full(LANES, 1e-2)
+    moving = np.ones(LANES, np.bool_)
+    for _ in range(_MAX_STEPS):
+        new_loss, new_gradient, new_curvature = derivatives(tree, trial, likelihood)
+        least = min(loss.min(), new_loss.min())
+        for lane in range(LANES):
+            if not moving[lane]:
+                continue
+            change = abs(loss[lane] - new_loss[lane])
+            if new_loss[lane] < loss[lane]:
+                loss[lane] = new_loss[lane]
+                damping[lane] *= 0.3
+                for i in range(N_PARAMETERS):
+                    points[lane, i], gradient[lane, i] = trial[i, lane], new_gradient[i, lane]
+                    for j in range(i + 1):
+                        curvature[lane, i, j] = curvature[lane, j, i] = new_curvature[i, j, lane]
+            else:
+                damping[lane] = max(8 * damping[lane], 1e-3)
+            # A descent that would need a thousand more such steps to draw level is given up.
+            moving[lane] = change > _TOLERANCE * loss[lane] + 1e-3 * (loss[lane] - least)
+            step = _step(points[lane], gradient[lane], curvature[lane], damping[lane], limits)
+            for i in range(N_PARAMETERS):
+                trial[i, lane] = min(max(points[lane, i] + step[i], limits[i, 0]), limits[i, 1])
+        if not moving.any():
+            break
+    return loss.min(), points[loss.argmin()]
+
+
+@kernel
+def _step(point: Floats, gradient: Floats, curvature: Floats, damping: float, limits: Floats) -> Floats:
+    """The least of the damped quadratic model within the limits, by holding each parameter that would
+    leave them at its limit and solving again for the others."""
+    n = N_PARAMETERS
+    held = np.empty(n, np.bool_)
+    for i in range(n):
+        held[i] = point[i] <= limits[i, 0] if gradient[i] >= 0 else point[i] >= limits[i, 1]
+    step = np.zeros(n)
+    system = np.empty((n, n + 1))
+    while True:
+        for i in range(n):
+            for j in range(n):
+                system[i, j] = 0.0 if held[i] else curvature[i, j]
+            system[i, i] = 1.0 if held[i] else curvature[i, i] * (1 + damping) + 1e-3 * damping + 1e-12
+            system[i, n] = step[i] if held[i] else -gradient[i]
+        for i in range(n):  # Gauss-Jordan: the matrix is positive definite, so no pivoting is needed.
+            for k in range(n):
+                factor = 0.0 if k == i else system[k, i] / system[i, i]
+                for j in range(i, n + 1):
+                    system[k, j] -= factor * system[i, j]
+        first_out, nearest, limit_step = -1, 1.0, 0.0
+        for i in range(n):
+            step[i] = system[i, n] / system[i, i]
+            room = limits[i, 1 if step[i] > 0 else 0] - point[i]
+            if not held[i] and abs(room) < nearest * abs(step[i]):
+                first_out, nearest, limit_step = i, abs(room / step[i]), room
+        if first_out < 0:
+            return step
+        held[first_out], step[first_out] = True, limit_step

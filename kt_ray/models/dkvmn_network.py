@@ -1,0 +1,61 @@
+"""The DKVMN network. For skill q and answer y, with key k = A[q] and value v = B[q, y]:
+
+w = softmax(K k)        r = sum_i w_i M_i        (read before the write)
+p = sigmoid(linear(tanh(linear([r, tanh(linear(k))]))))
+e = sigmoid(linear(v))  a = tanh(linear(v))      M_i <- M_i (1 - w_i e) + w_i a
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kt_ray.models.dkvmn_scan import plan_steps, scan
+from kt_ray.models.histories import Histories
+
+if TYPE_CHECKING:
+    from kt_ray.models.dkvmn import DKVMN
+
+
+class Network(nn.Module):
+    def __init__(self, model: DKVMN, n_skills: int) -> None:
+        super().__init__()
+        self.skill_keys = nn.Parameter(torch.empty(n_skills, model.key_width))
+        self.answer_values = nn.Parameter(torch.empty(2 * n_skills, model.value_width))
+        self.slot_keys = nn.Parameter(torch.empty(model.slots, model.key_width))
+        self.first_memory = nn.Parameter(torch.empty(model.slots, model.value_width))
+        self.erase = nn.Linear(model.value_width, model.value_width)
+        self.add = nn.Linear(model.value_width, model.value_width)
+        self.query = nn.Linear(model.key_width, model.summary_width)
+        # linear([r, query]) in two halves, since the second depends on the skill alone.
+        self.summary_of_read = nn.Parameter(torch.empty(model.value_width, model.summary_width))
+        self.summary_of_query = nn.Linear(model.summary_width, model.summary_width)
+        self.output = nn.Linear(model.summary_width, 1)
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.normal_(parameter, std=0.1)
+
+    def forward(self, batch: Histories) -> Tensor:
+        # All but the memory depends only on (skill, answer), so it is computed once for each in the batch.
+        skills, key_of_row = np.unique(batch.skill, return_inverse=True)
+        answers, value_of_row = np.unique(2 * batch.skill + batch.correct, return_inverse=True)
+        keys, values = _rows(self.skill_keys, skills), _rows(self.answer_values, answers)
+        reads = scan(
+            self.first_memory,
+            torch.softmax(keys @ self.slot_keys.T, dim=1),
+            torch.sigmoid(self.erase(values)),
+            torch.tanh(self.add(values)),
+            plan_steps(batch, key_of_row, value_of_row),
+        )
+        queries = self.summary_of_query(torch.tanh(self.query(keys)))
+        summary = torch.addmm(_rows(queries, key_of_row), reads, self.summary_of_read)
+        return self.output(torch.tanh(summary)).squeeze(1)
+
+
+def _rows(table: Tensor, index: np.ndarray) -> Tensor:
+    return table.index_select(0, torch.as_tensor(index, dtype=torch.int64, device=table.device))

@@ -1,0 +1,171 @@
+"""DKVMN's memory recurrence over ragged sequences, fused into one kernel each way.
+
+A step reads the memory and then writes to it:
+
+    read = sum_i w_i M_i        M_i <- M_i + w_i (a - M_i e)
+
+Columns of the memory never mix, so the kernels take LANES columns through a whole sequence at a time, and
+their state stays in the nearest cache. The backward pass recomputes the memory instead of storing it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from kt_core.kernel import kernel
+from kt_ray.models.histories import Histories
+from kt_ray.models.simd import LANES, load, store, zeros
+
+Array = NDArray[Any]
+NONE = -1
+
+
+class Steps(NamedTuple):
+    """Sequence s is steps `offsets[s]:offsets[s + 1]`."""
+
+    offsets: NDArray[np.int64]
+    key: NDArray[np.int64]  # The row of w to use.
+    value: NDArray[np.int64]  # The row of e and a to write, or NONE.
+    row: NDArray[np.int64]  # The output row that takes the read, or NONE.
+    n_rows: int
+
+
+def plan_steps(batch: Histories, key: NDArray[np.int64], value: NDArray[np.int64]) -> Steps:
+    """One step per row; but a response with several skills does all its reads before any write."""
+    offsets, reads, writes = _order_steps(batch.offsets, batch.response_offsets())
+    written = np.where(writes == NONE, NONE, value[writes])
+    return Steps(offsets, key[np.maximum(reads, writes)], written, reads, batch.n_rows)
+
+
+def scan(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
+    """The reads (rows, width), from the first memory (slots, width), w (keys, slots), and e and a
+    (values, width)."""
+    width = memory.shape[1]
+    spare = -width % LANES
+    # Row 0 of the padded e and a is zero: the write that changes nothing.
+    tables = (pad(memory, (0, spare)), w, pad(e, (0, spare, 1, 0)), pad(a, (0, spare, 1, 0)))
+    steps = steps._replace(value=steps.value - NONE)
+    reads = _FusedScan.apply(*tables, steps) if memory.is_cpu else scan_by_loop(*tables, steps)
+    return reads[:, :width] if spare else reads
+
+
+def scan_by_loop(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
+    """The scan on any device, in plain PyTorch: all sequences advance together, the longest first."""
+    lengths = np.diff(steps.offsets)
+    starts = steps.offsets[np.argsort(-lengths, kind="stable")]
+    by_time = [starts[: np.count_nonzero(lengths > t)] + t for t in range(lengths.max())]
+    order, sizes = np.concatenate(by_time), [step.size for step in by_time]
+    key, value = (torch.as_tensor(index[order], device=memory.device) for index in (steps.key, steps.value))
+    state, reads = memory.expand(starts.size, -1, -1), []
+    for w_t, e_t, a_t in zip(w[key].split(sizes), e[value].split(sizes), a[value].split(sizes), strict=True):
+        state = state[: len(w_t)]
+        reads.append(torch.bmm(w_t[:, None], state).squeeze(1))
+        state = state + w_t[:, :, None] * (a_t[:, None] - state * e_t[:, None])
+    wanted = np.argsort(steps.row[order], kind="stable")[order.size - steps.n_rows :]
+    return torch.cat(reads)[torch.as_tensor(wanted, device=memory.device)]
+
+
+class _FusedScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
+        ctx.arguments = (*(table.detach().contiguous().numpy() for table in (memory, w, e, a)), *steps[:4])
+        reads = memory.new_empty(steps.n_rows, memory.shape[1])
+        _forward(reads.numpy(), *ctx.arguments)
+        return reads
+
+    @staticmethod
+    def backward(ctx: Any, d_reads: Tensor) -> tuple[Tensor | None, ...]:
+        d_memory, d_w, d_e, d_a = map(torch.from_numpy, _backward(d_reads.contiguous().numpy(), *ctx.arguments))
+        return d_memory, d_w.sum(2), d_e, d_a, None
+
+
+@kernel
+def _order_steps(offsets: Array, responses: Array) -> tuple[Array, Array, Array]:
+    """Step offsets, and the row that each step reads for and writes from."""
+    n_steps = 2 * responses[-1] - (responses.size - 1)
+    reads, writes = np.full(n_steps, NONE), np.full(n_steps, NONE)
+    step_offsets = np.full(offsets.size, n_steps)
+    step = sequence = 0
+    for r in range(responses.size - 1):
+        first, n_skills = responses[r], responses[r + 1] - responses[r]
+        if first == offsets[sequence]:
+            step_offsets[sequence] = step
+            sequence += 1
+        for k in range(n_skills):
+            reads[step + k] = first + n_skills - 1 - k
+            writes[step + n_skills - 1 + k] = first + k
+        step += 2 * n_skills - 1
+    return step_offsets, reads, writes
+
+
+@kernel
+def _forward(
+    reads: Array, memory: Array, w: Array, e: Array, a: Array, offsets: Array, key: Array, value: Array, row: Array
+) -> None:
+    slots, width = memory.shape
+    state = np.empty((slots, LANES), memory.dtype)
+    for s in range(offsets.size - 1):
+        for column in range(0, width, LANES):
+            for i in range(slots):
+                store(state, i * LANES, load(memory, i * width + column))
+            for t in range(offsets[s], offsets[s + 1]):
+                k, v = np.uint64(key[t]), value[t] * width + column
+                erase, add, read = load(e, v), load(a, v), zeros(memory)
+                for i in range(slots):
+                    m, weight = load(state, i * LANES), w[k, i]
+                    read += weight * m
+                    store(state, i * LANES, m + weight * (add - m * erase))
+                if row[t] != NONE:
+                    store(reads, row[t] * width + column, read)
+
+
+@kernel
+def _backward(
+    d_reads: Array, memory: Array, w: Array, e: Array, a: Array, offsets: Array, key: Array, value: Array, row: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Gradients of memory, w, e and a. That of w has a last axis of LANES that is still to be summed."""
+    slots, width = memory.shape
+    strip = slots * LANES
+    d_memory, d_e, d_a = np.zeros_like(memory), np.zeros_like(e), np.zeros_like(a)
+    d_w = np.zeros((w.shape[0], slots, LANES), memory.dtype)
+    d_state = np.empty(strip, memory.dtype)
+    for s in range(offsets.size - 1):
+        first, length = offsets[s], offsets[s + 1] - offsets[s]
+        states = np.empty((length, strip), memory.dtype)  # The memory before each step.
+        for column in range(0, width, LANES):
+            for i in range(slots):
+                store(states, i * LANES, load(memory, i * width + column))
+                store(d_state, i * LANES, 0)
+            for t in range(length - 1):
+                k, v = np.uint64(key[first + t]), value[first + t] * width + column
+                erase, add = load(e, v), load(a, v)
+                for i in range(slots):
+                    m = load(states, t * strip + i * LANES)
+                    store(states, (t + 1) * strip + i * LANES, m + w[k, i] * (add - m * erase))
+            for t in range(length - 1, -1, -1):
+                k, v = np.uint64(key[first + t]), value[first + t] * width + column
+                erase, add = load(e, v), load(a, v)
+                d_read = d_erase = d_add = zeros(memory)
+                if row[first + t] != NONE:
+                    d_read = load(d_reads, row[first + t] * width + column)
+                d_weights = key[first + t] * strip
+                for i in range(slots):
+                    m, g, weight = load(states, t * strip + i * LANES), load(d_state, i * LANES), w[k, i]
+                    through_erase = d_read - g * erase
+                    cell = d_weights + i * LANES
+                    store(d_w, cell, load(d_w, cell) + g * add + m * through_erase)
+                    d_add += weight * g
+                    d_erase -= weight * g * m
+                    store(d_state, i * LANES, g + weight * through_erase)
+                store(d_e, v, load(d_e, v) + d_erase)
+                store(d_a, v, load(d_a, v) + d_add)
+            for i in range(slots):
+                cell = i * width + column
+                store(d_memory, cell, load(d_memory, cell) + load(d_state, i * LANES))
+    return d_memory, d_w, d_e, d_a

@@ -1,0 +1,48 @@
+"""A model together with what it learned, and the names of the skills and items it learned them for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kt_core.errors import ColdstartError
+from kt_ray.models.base import Model, Prediction, Weights
+from kt_ray.models.histories import UNKNOWN, Histories
+
+
+@dataclass(frozen=True)
+class Fitted:
+    model: Model
+    weights: Weights
+    skills: NDArray[np.object_]
+    items: NDArray[np.object_]
+
+    def predict(self, data: Histories) -> Prediction:
+        """A prediction for each row: NaN where training never met the skill, and a probability elsewhere."""
+        data = data.recode(self.skills, self.items)
+        known = data.skill != UNKNOWN
+        if known.all():
+            return self._checked(data)
+        p, mastered = np.full((2, data.n_rows), np.nan)
+        if known.any():
+            made = self._checked(data.where(known))
+            p[known] = made.p
+            mastered[known] = np.nan if made.p_mastered is None else made.p_mastered
+        return Prediction(p, mastered)
+
+    def _checked(self, data: Histories) -> Prediction:
+        made = self.model.predict(self.weights, data)
+        if np.shape(made.p) != (data.n_rows,) or not (made.p.min() >= 0 and made.p.max() <= 1):
+            raise ColdstartError(
+                f"{self.model!r} did not give one probability between 0 and 1 for each of {data.n_rows} rows. "
+                "If its training diverged, lower its learning_rate."
+            )
+        return made
+
+
+def fit(model: Model, train: Histories, rng: np.random.Generator) -> Fitted:
+    """Even the lists of names come from the training students alone: their length shapes a network."""
+    train = train.compact()
+    return Fitted(model, model.fit(train, rng), train.skills, train.items)

@@ -1,0 +1,125 @@
+"""What a model sees: students' responses in order, as flat arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kt_core.kernel import kernel
+
+UNKNOWN = -1
+
+
+@dataclass(frozen=True)
+class Histories:
+    """One row per response and skill. Student s owns rows `offsets[s]:offsets[s + 1]`, in order.
+
+    Rows of one student that share a `position` are one response with several skills. They have the same
+    answer, so a model must predict all of them before it learns from any.
+    """
+
+    offsets: NDArray[np.int64]
+    position: NDArray[np.int32]
+    skill: NDArray[np.int32]  # Index into `skills`.
+    item: NDArray[np.int32]  # Index into `items`; UNKNOWN if the log has none, or training never met it.
+    time: NDArray[np.float64]  # Seconds; NaN if the log has none.
+    correct: NDArray[np.int8]
+    skills: NDArray[np.object_]
+    items: NDArray[np.object_]
+
+    @property
+    def n_rows(self) -> int:
+        return self.correct.size
+
+    @property
+    def n_students(self) -> int:
+        return self.offsets.size - 1
+
+    def student(self) -> NDArray[np.int64]:
+        """The index of each row's student."""
+        return np.repeat(np.arange(self.n_students), np.diff(self.offsets))
+
+    def response_offsets(self) -> NDArray[np.int64]:
+        """Response r owns rows `result[r]:result[r + 1]`."""
+        starts = np.ones(self.n_rows + 1, dtype=np.bool_)
+        starts[1:-1] = self.position[1:] != self.position[:-1]
+        starts[self.offsets] = True
+        return np.flatnonzero(starts)
+
+    def rows_of(self, students: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The rows of these students, in the order given, and each student's offset among those rows."""
+        return _rows_of(self.offsets, students)
+
+    def select(self, students: NDArray[np.int64]) -> Histories:
+        """These students, in the order given."""
+        return self._take(*self.rows_of(students))
+
+    def where(self, keep: NDArray[np.bool_]) -> Histories:
+        """These rows. A student left with none is left out."""
+        rows = np.flatnonzero(keep)
+        return self._take(rows, np.unique(np.searchsorted(rows, self.offsets)))
+
+    def chunks(self, responses: int) -> Histories:
+        """The same rows, with each history cut into pieces of at most this many responses."""
+        starts = self.response_offsets()
+        first = np.searchsorted(starts, self.offsets)
+        within = np.arange(starts.size - 1) - np.repeat(first[:-1], np.diff(first))
+        return replace(self, offsets=np.append(starts[:-1][within % responses == 0], self.n_rows))
+
+    def compact(self) -> Histories:
+        """The same rows, naming only the skills and items that occur in them."""
+        skill, skills_used = _renumber(self.skill, self.skills.size)
+        item, items_used = _renumber(self.item, self.items.size)
+        return replace(
+            self, skill=skill, skills=self.skills[skills_used], item=item, items=self.items[items_used]
+        )
+
+    def recode(self, skills: NDArray[np.object_], items: NDArray[np.object_]) -> Histories:
+        """The same rows, indexing other lists of names. A name that these lack becomes UNKNOWN."""
+        skill = _index_in(self.skills, skills)[self.skill]
+        return replace(
+            self, skill=skill, skills=skills, item=_index_in(self.items, items)[self.item], items=items
+        )
+
+    def _take(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Histories:
+        columns = (self.position, self.skill, self.item, self.time, self.correct)
+        position, skill, item, time, correct = (column.take(rows) for column in columns)
+        return Histories(offsets, position, skill, item, time, correct, self.skills, self.items)  # type: ignore[arg-type]
+
+
+def _index_in(names: NDArray[np.object_], known: NDArray[np.object_]) -> NDArray[np.int32]:
+    index = {name: code for code, name in enumerate(known.tolist())}
+    # The extra last entry is the one that a code of UNKNOWN looks up.
+    return np.array([*(index.get(name, UNKNOWN) for name in names.tolist()), UNKNOWN], dtype=np.int32)
+
+
+@kernel
+def _rows_of(
+    offsets: NDArray[np.int64], students: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    starts = np.zeros(students.size + 1, np.int64)
+    for k, s in enumerate(students):
+        starts[k + 1] = starts[k] + offsets[s + 1] - offsets[s]
+    rows = np.empty(starts[-1], np.int64)
+    for k, s in enumerate(students):
+        for t in range(starts[k + 1] - starts[k]):
+            rows[starts[k] + t] = offsets[s] + t
+    return rows, starts
+
+
+@kernel
+def _renumber(codes: NDArray[np.int32], n_names: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+    used = np.zeros(n_names + 1, np.bool_)
+    for code in codes:
+        used[code] = True
+    new_code = np.full(n_names + 1, UNKNOWN, np.int32)
+    n_used = 0
+    for name in range(n_names):
+        new_code[name] = n_used
+        n_used += used[name]
+    renumbered = np.empty_like(codes)
+    for t in range(codes.size):
+        renumbered[t] = new_code[codes[t]]
+    return renumbered, used[:n_names]

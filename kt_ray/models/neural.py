@@ -1,0 +1,50 @@
+"""What the neural models share: their training settings, and the step from a network to a `Model`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+import numpy as np
+
+from kt_ray.models.base import Model, Prediction, Weights, require_positive
+from kt_ray.models.histories import Histories
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class NeuralModel(Model):
+    """PyTorch is imported only to fit or predict, so that checking settings stays quick."""
+
+    uses_gpu: ClassVar[bool] = True
+
+    # `sgd` is the recipe of the DKVMN paper: momentum, a clipped gradient and a decaying rate.
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: float = 0.005
+    epochs: int = 100
+    patience: int = 3  # Epochs without a better validation AUC before training stops.
+    batch_size: int = 32
+    chunk: int = 200  # Training cuts histories to this length. Prediction uses them whole.
+    validation_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_positive(self, "learning_rate", "epochs", "patience", "batch_size", "chunk")
+        if not 0 < self.validation_share < 1:
+            raise ValueError("validation_share must lie between 0 and 1")
+
+    @abstractmethod
+    def network(self, n_skills: int, n_items: int) -> nn.Module:
+        """A new module that maps `Histories` to one logit per row."""
+
+    def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
+        from kt_ray.models import training
+
+        return training.fit(self, train, rng)
+
+    def predict(self, weights: Weights, data: Histories) -> Prediction:
+        from kt_ray.models import training
+
+        return Prediction(training.predict(self, weights, data))

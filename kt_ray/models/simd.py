@@ -1,0 +1,110 @@
+"""A vector of eight floats as a numba value, with `+ - * /`.
+
+LLVM does not vectorise short loops that carry state, which is what the BKT and DKVMN kernels are made of.
+With this type they read like scalar code, and LLVM lowers them to whatever registers the processor has.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+_INDEX = ir.IntType(32)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(name=f"Vector({dtype})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, LANES))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    vector = context.get_value_type(Vector(array_type.dtype))
+    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+
+
+def _broadcast(context: Any, builder: Any, value: Any, value_type: Any, vector: Vector) -> Any:
+    if isinstance(value_type, Vector):
+        return value
+    empty = context.get_value_type(vector)(ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, value_type, vector.dtype), _INDEX(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(_INDEX, LANES)(None))
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Any:
+    """`array.flat[index : index + LANES]` of a C-contiguous array. Bounds are not checked."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, *args), align=4)
+
+    return Vector(array.dtype)(array, types.intp), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """`array.flat[index : index + LANES] = value`, for a vector or a number."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        vector = _broadcast(context, builder, args[2], value, Vector(array.dtype))
+        builder.store(vector, _address(context, builder, array, args[0], args[1]), align=4)
+
+    return types.void(array, types.intp, value), generate
+
+
+@intrinsic
+def zeros(_: Any, like: Any) -> Any:
+    """A vector of zeros with the element type of the array `like`."""
+    vector = Vector(like.dtype)
+    return vector(like), lambda context, *_: context.get_value_type(vector)(None)
+
+
+@intrinsic
+def log(_: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        signature = ir.FunctionType(args[0].type, [args[0].type])
+        name = f"llvm.log.v{LANES}f{vector.dtype.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+    return vector(vector), generate
+
+
+def _define(operators: tuple[Callable[..., Any], ...], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        vector = left if isinstance(left, Vector) else right
+
+        def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            a = _broadcast(context, builder, args[0], left, vector)
+            b = _broadcast(context, builder, args[1], right, vector)
+            return getattr(builder, instruction)(a, b, flags=["contract"])  # Allows fused multiply-add.
+
+        return vector(left, right), generate
+
+    def implementation(left: Any, right: Any) -> Any:
+        return apply(left, right)
+
+    def choose(left: Any, right: Any) -> Any:
+        return implementation if isinstance(left, Vector) or isinstance(right, Vector) else None
+
+    for function in operators:
+        overload(function)(choose)
+
+
+_define((operator.add, operator.iadd), "fadd")
+_define((operator.sub, operator.isub), "fsub")
+_define((operator.mul, operator.imul), "fmul")
+_define((operator.truediv,), "fdiv")

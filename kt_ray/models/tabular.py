@@ -1,0 +1,44 @@
+"""From a table of responses to `Histories`."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from kt_ray.models.histories import UNKNOWN, Histories
+
+
+def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, NDArray[np.int64]]:
+    """The histories in a table, and the table row behind each of their rows.
+
+    The table has student, position, skill and correct, and may have item and timestamp. The result does
+    not depend on its row order. With `per_skill`, a history is one student's rows on one skill, and the
+    histories of a skill stand together.
+    """
+    student, _ = _codes(responses["student"])
+    skill, skills = _codes(responses["skill"])
+    position = responses["position"].to_numpy().astype(np.int32)
+    owner = (skill.astype(np.int64) << 32 | student) if per_skill else student
+    rows = np.lexsort((position, owner) if per_skill else (skill, position, owner))
+    absent = pa.chunked_array([pa.nulls(len(responses))])
+    present = responses.column_names
+    item, items = _codes((responses["item"] if "item" in present else absent).cast(pa.string()))
+    microseconds = (responses["timestamp"] if "timestamp" in present else absent).cast(pa.int64())
+    histories = Histories(
+        offsets=np.append(np.flatnonzero(np.diff(owner[rows], prepend=-1)), rows.size),
+        position=position[rows],
+        skill=skill[rows],
+        item=item[rows],
+        time=microseconds.to_numpy()[rows] / 1e6,
+        correct=responses["correct"].to_numpy().astype(np.int8)[rows],
+        skills=skills,
+        items=items,
+    )
+    return histories, rows
+
+
+def _codes(column: pa.ChunkedArray) -> tuple[NDArray[np.int32], NDArray[np.object_]]:
+    names = pc.unique(column).drop_null().sort()
+    return pc.index_in(column, names).fill_null(UNKNOWN).to_numpy(), names.to_numpy(zero_copy_only=False)

@@ -1,0 +1,96 @@
+"""The training loop of the neural models, with early stopping on validation students."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from kt_ray.models.base import Weights, split_off_validation, validation_score
+from kt_ray.models.histories import Histories
+
+if TYPE_CHECKING:
+    from kt_ray.models.neural import NeuralModel
+
+_ROWS_PER_PREDICTION_BATCH = 8192
+# The DKVMN paper's recipe.
+_MOMENTUM, _GRADIENT_NORM, _DECAY, _EPOCHS_PER_DECAY = 0.9, 1.5625, 0.667, 20
+
+
+def device() -> torch.device:
+    """Ray shows a task only the GPU that it was given."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def fit(model: NeuralModel, train: Histories, rng: np.random.Generator) -> Weights:
+    """The weights of the epoch with the best validation AUC."""
+    learning, validation = split_off_validation(train, model.validation_share, rng)
+    chunks = learning.chunks(model.chunk)
+    with torch.random.fork_rng():
+        torch.manual_seed(int(rng.integers(2**63)))
+        network = model.network(train.skills.size, train.items.size).to(device())
+        optimizer = new_optimizer(model, network)
+        best: Weights = {}
+        best_score, best_epoch = -np.inf, 0
+        for epoch in range(model.epochs):
+            if model.optimizer == "sgd":
+                optimizer.param_groups[0]["lr"] = model.learning_rate * _DECAY ** (epoch // _EPOCHS_PER_DECAY)
+            run_epoch(model, network, optimizer, chunks, rng)
+            score = validation_score(validation.correct, _probabilities(network, validation))
+            if score > best_score or not best:
+                best_score, best_epoch = score, epoch
+                best = {name: value.cpu().numpy().copy() for name, value in network.state_dict().items()}
+            if epoch - best_epoch >= model.patience:
+                break
+    return {**best, "best_epoch": np.array(best_epoch + 1.0), "validation_auc": np.array(best_score)}
+
+
+def new_optimizer(model: NeuralModel, network: nn.Module) -> torch.optim.Optimizer:
+    if model.optimizer == "sgd":
+        return torch.optim.SGD(network.parameters(), lr=model.learning_rate, momentum=_MOMENTUM)
+    return torch.optim.Adam(network.parameters(), lr=model.learning_rate, fused=True)
+
+
+def run_epoch(
+    model: NeuralModel,
+    network: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    chunks: Histories,
+    rng: np.random.Generator,
+) -> None:
+    network.train()
+    order = rng.permutation(chunks.n_students)
+    for first in range(0, order.size, model.batch_size):
+        batch = chunks.select(order[first : first + model.batch_size])
+        logits = network(batch)
+        correct = torch.from_numpy(batch.correct).to(logits)
+        optimizer.zero_grad()
+        (binary_cross_entropy_with_logits(logits, correct, reduction="sum") / model.batch_size).backward()
+        if model.optimizer == "sgd":
+            nn.utils.clip_grad_norm_(network.parameters(), _GRADIENT_NORM)
+        optimizer.step()
+
+
+def predict(model: NeuralModel, weights: Weights, data: Histories) -> NDArray[np.float64]:
+    with torch.random.fork_rng():
+        network = model.network(data.skills.size, data.items.size)
+    network.load_state_dict({name: torch.tensor(weights[name]) for name in network.state_dict()})
+    # A matrix product rounds differently as the batch changes shape. Computing in double precision and
+    # keeping single makes equal histories tie exactly, whoever else is in the batch.
+    return _probabilities(network.to(device(), torch.float64), data).astype(np.float32).astype(np.float64)
+
+
+@torch.no_grad()
+def _probabilities(network: nn.Module, data: Histories) -> NDArray[np.float64]:
+    network.eval()
+    p = np.empty(data.n_rows)
+    lengths = np.diff(data.offsets)
+    by_length = np.argsort(lengths, kind="stable")
+    batch_of = np.cumsum(lengths[by_length]) // _ROWS_PER_PREDICTION_BATCH
+    for students in np.split(by_length, np.flatnonzero(np.diff(batch_of)) + 1):
+        p[data.rows_of(students)[0]] = torch.sigmoid(network(data.select(students))).cpu().numpy()
+    return p

@@ -1,0 +1,1 @@
+"""The Spark stages: read logs, number opportunities, aggregate metrics."""
