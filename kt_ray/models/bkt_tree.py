@@ -60,10 +60,10 @@ def prefix_tree(correct: NDArray[np.int8], offsets: NDArray[np.int64]) -> Tree:
 
 
 @inlined
-def _node_loss(p: Any, wrongs: int, rights: int, likelihood: bool) -> Any:
+def _node_loss(p: Any, wrongs: Any, rights: Any, likelihood: bool) -> Any:
     if likelihood:
         return 0 - rights * log(p) - wrongs * log(1 - p)
-    return rights + p * ((wrongs + rights) * p - 2 * rights)
+    return rights + p * ((wrongs + rights) * p - (rights + rights))
 
 
 @kernel
@@ -74,27 +74,39 @@ def screen(tree: Tree, points: NDArray[np.float32], likelihood: bool) -> NDArray
     """
     n = points.shape[1]
     block = 16 * LANES  # Enough independent chains to hide the latency of division, and still in L1.
-    loss = np.zeros(n, np.float32)
+    losses = np.empty(n, np.float32)
     state = np.empty((tree[:, TARGET].max() + 1, block), np.float32)
+    # For each vector of points: the chance of a wrong answer without mastery and with it, the same for a
+    # right answer, forget, 1 - learn - forget, dp / du, and the loss so far.
+    terms = np.empty((block // LANES, 8, LANES), np.float32)
     for first in range(0, n, block):
-        for node in range(tree.shape[0]):
-            answer, wrongs, rights = tree[node, ANSWER], tree[node, WRONGS], tree[node, RIGHTS]
-            source, target = tree[node, SOURCE] * block - first, tree[node, TARGET] * block - first
-            for k in range(first, min(first + block, n), LANES):
-                guess, slip = load(points, GUESS * n + k), load(points, SLIP * n + k)
-                if node == 0:
-                    u = 1 - load(points, PRIOR * n + k)
-                else:
-                    u = load(state, source + k)
-                    a, b = (guess, 1 - slip) if answer else (1 - guess, slip)
-                    q = u * a / (u * a + (b - u * b))
-                    # The floor keeps clear of subnormal numbers, which are slow.
-                    forget = load(points, FORGET * n + k) + 1e-30
-                    u = forget + q * (1 - load(points, LEARN * n + k) - forget)
+        size = min(block, n - first)
+        for k in range(0, size, LANES):
+            guess, slip = load(points, GUESS * n + first + k), load(points, SLIP * n + first + k)
+            # The floor keeps clear of subnormal numbers, which are slow.
+            forget = load(points, FORGET * n + first + k) + 1e-30
+            keep = 1 - load(points, LEARN * n + first + k) - forget
+            u, gap = 1 - load(points, PRIOR * n + first + k), guess + slip - 1
+            loss = _node_loss(1 - slip + u * gap, tree[0, WRONGS], tree[0, RIGHTS], likelihood)
+            store(state, k, u)
+            for i, term in enumerate((1 - guess, slip, guess, 1 - slip, forget, keep, gap, loss)):
+                store(terms, 8 * k + i * LANES, term)
+        for node in range(1, tree.shape[0]):
+            wrongs, rights = np.float32(tree[node, WRONGS]), np.float32(tree[node, RIGHTS])
+            source, target = tree[node, SOURCE] * block, tree[node, TARGET] * block
+            chances = 2 * LANES * tree[node, ANSWER]
+            for k in range(0, size, LANES):
+                u, at = load(state, source + k), 8 * k
+                unmastered, b = u * load(terms, at + chances), load(terms, at + chances + LANES)
+                q = unmastered / (unmastered + (b - u * b))
+                u = load(terms, at + 4 * LANES) + q * load(terms, at + 5 * LANES)
                 store(state, target + k, u)
-                p = (1 - slip) - u * (1 - slip - guess)
-                store(loss, k, load(loss, k) + _node_loss(p, wrongs, rights, likelihood))
-    return loss
+                p = load(terms, at + 3 * LANES) + u * load(terms, at + 6 * LANES)
+                loss = load(terms, at + 7 * LANES) + _node_loss(p, wrongs, rights, likelihood)
+                store(terms, at + 7 * LANES, loss)
+        for k in range(0, size, LANES):
+            store(losses, first + k, load(terms, 8 * k + 7 * LANES))
+    return losses
 
 
 @kernel

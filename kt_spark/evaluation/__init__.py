@@ -1,0 +1,1 @@
+"""Metrics with intervals, from the `predictions` table alone."""

@@ -1,0 +1,69 @@
+"""What every kind of file offers: a header, and its columns in batches."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from kt_core.storage import Location
+
+_RECORDS_PER_BATCH = 50_000
+ENCODING_ADVICE = "Set encoding to the one it was saved in, such as --set encoding=cp1252 or utf-16."
+
+
+class Batch(NamedTuple):
+    rows: NDArray[np.int64]  # As a spreadsheet or editor would number them.
+    columns: Sequence[pa.Array]
+    problems: pa.Array | None = None  # Why each row could not be split into its columns.
+
+
+class Container(ABC):
+    header: list[str]
+    # The first row of data, for formats that can only be told apart by their values.
+    example: Sequence[str] = ()
+    # What a message calls the number in `Batch.rows`.
+    row_word = "row"
+
+    @abstractmethod
+    def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
+        """These columns of the header, for every row."""
+
+
+def normalised(column: str) -> str:
+    """Headers match whatever their case, spaces, underscores and hyphens."""
+    return re.sub(r"[\s_\-\ufeff]+", "", column).casefold()
+
+
+def open_bytes(location: Location) -> pa.NativeFile:
+    return location.filesystem.open_input_stream(location.path, compression="detect")
+
+
+def open_text(location: Location, encoding: str) -> io.TextIOWrapper:
+    with_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    return io.TextIOWrapper(open_bytes(location), encoding=with_mark, newline="")
+
+
+class Record(NamedTuple):
+    row: int
+    values: Mapping[str, Any]
+    problem: str | None = None
+
+
+def batches_of(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Batch]:
+    """Batches from records whose values are text or None."""
+    remaining = iter(records)
+    while some := list(islice(remaining, _RECORDS_PER_BATCH)):
+        yield Batch(
+            np.array([record.row for record in some], dtype=np.int64),
+            [pa.array([record.values.get(key) for record in some], pa.string()) for key in keys],
+            pa.array([record.problem for record in some], pa.string()),
+        )

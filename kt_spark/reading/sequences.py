@@ -1,0 +1,156 @@
+"""The files of DKVMN, AKT and pyKT, which hold each student's whole history as lists."""
+
+from __future__ import annotations
+
+import csv
+import re
+import zlib
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from kt_core.errors import InputError
+from kt_core.storage import Location
+from kt_spark.reading.container import Batch, Container, Record, batches_of, normalised, open_text
+
+Lists = dict[str, list[str]]
+
+
+class Stanza(NamedTuple):
+    """A layout with several lines per student: a heading, and then one list per line."""
+
+    name: str
+    heading: tuple[str, ...]
+    lines: tuple[str, ...]
+
+
+_STANZAS = (
+    Stanza("pykt_lines", ("student", "length"), ("item", "skill", "correct", "time", "duration")),
+    Stanza("akt", ("index", "student"), ("item", "skill", "correct")),
+    Stanza("akt", ("index", "student"), ("skill", "correct")),
+    Stanza("dkvmn", ("length",), ("skill", "correct")),
+)
+_PYKT_COLUMNS = {
+    "questions": "item",
+    "concepts": "skill",
+    "responses": "correct",
+    "timestamps": "time",
+    "isrepeat": "repeat",
+    "selectmasks": "selected",
+}
+_STANZAS_TO_RECOGNISE = 50
+
+
+class _Sequences(Container):
+    row_word = "line"
+
+    def __init__(self, location: Location, name: str, first: Lists) -> None:
+        self.location = location
+        # The first column names the format, and holds nothing.
+        self.header = [f"{name} sequence", "student", "order", "twin", "selected", "skill", "correct"]
+        self.header += [role for role in ("item", "time") if role in first]
+
+    @abstractmethod
+    def _histories(self, encoding: str) -> Iterator[tuple[int, str, Lists]]:
+        """Each history's line, student and lists."""
+
+    def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
+        return batches_of(self._records(encoding), [self.header[i] for i in columns])
+
+    def _records(self, encoding: str) -> Iterator[Record]:
+        order: Counter[str] = Counter()
+        for line, student, lists in self._histories(encoding):
+            if len(sizes := {len(values) for values in lists.values()}) != 1 or "correct" not in lists:
+                raise InputError(
+                    f"{self.location}, line {line}: this student's lists have lengths {sorted(sizes)}. "
+                    "They must be equal: the file may have been cut short."
+                )
+            twin = str(zlib.crc32(",".join(lists.get("skill", [])).encode()))
+            item, skills = None, set()
+            for entry in zip(*lists.values(), strict=True):
+                values = dict(zip(lists, entry, strict=True))
+                # A response is written once per skill, so the same item with a new skill continues it.
+                continues = item is not None and values.get("item") == item and values["skill"] not in skills
+                if not (values["repeat"] == "1" if "repeat" in values else continues):
+                    order[student] += values.get("selected") != "-1"
+                    skills = set()
+                item = values.get("item")
+                skills.add(values.get("skill"))
+                yield Record(line, values | {"student": student, "order": str(order[student]), "twin": twin})
+
+
+class Stanzas(_Sequences):
+    def __init__(self, location: Location, stanza: Stanza, first: Lists) -> None:
+        super().__init__(location, stanza.name, first)
+        self.stanza = stanza
+
+    @classmethod
+    def recognise(cls, location: Location, head: str, encoding: str) -> Stanzas | None:
+        if not re.match(r"\s*[\w.-]+(,[\w.-]+)?,*[ \t]*[\r\n]+\s*(\d|NA)", head):
+            return None
+        lines = list(islice(_lines(location, encoding), 12 * _STANZAS_TO_RECOGNISE))
+        for stanza in _STANZAS:
+            parsed = [(heading, lists) for _, heading, lists in _parse(iter(lines), stanza)]
+            # The last may be cut short, which is reported with its line when the file is read.
+            if all(_fits(stanza, *one) for one in parsed[:-1] or parsed):
+                return cls(location, stanza, parsed[0][1])
+        return None
+
+    def _histories(self, encoding: str) -> Iterator[tuple[int, str, Lists]]:
+        stanzas = _parse(_lines(self.location, encoding), self.stanza)
+        for number, (line, heading, lists) in enumerate(stanzas, start=1):
+            if len(heading) != len(self.stanza.heading):
+                raise InputError(
+                    f"{self.location}, line {line}: expected a heading of {' and '.join(self.stanza.heading)}. "
+                    "A line above it may be missing."
+                )
+            # DKVMN's heading is a length, which students share, so they are named by their place.
+            place = f"{self.location.parent.name}/{self.location.name}#{number}"
+            yield line, dict(zip(self.stanza.heading, heading, strict=True)).get("student", place), lists
+
+
+class PyktTable(_Sequences):
+    """pyKT's CSV files: a row per student or per piece of a history, with lists in quoted fields."""
+
+    def __init__(self, location: Location, encoding: str) -> None:
+        self.location = location
+        first: Lists = next((lists for _, _, lists in self._histories(encoding)), {})
+        super().__init__(location, "pykt", first)
+
+    @staticmethod
+    def matches(header: list[str]) -> bool:
+        return {"uid", "concepts", "responses"} <= set(map(normalised, header))
+
+    def _histories(self, encoding: str) -> Iterator[tuple[int, str, Lists]]:
+        with open_text(self.location, encoding) as text:
+            reader = csv.DictReader(text, restval="")
+            reader.fieldnames = [normalised(name) for name in reader.fieldnames or []]
+            for row in reader:
+                lists = {role: row[name].split(",") for name, role in _PYKT_COLUMNS.items() if name in row}
+                yield reader.line_num, row["uid"], lists
+
+
+def _lines(location: Location, encoding: str) -> Iterator[tuple[int, list[str]]]:
+    with open_text(location, encoding) as text:
+        for number, line in enumerate(text, start=1):
+            # A spreadsheet pads every line to the longest with commas.
+            if content := line.strip().rstrip(","):
+                yield number, [value.strip() for value in content.split(",")]
+
+
+def _parse(lines: Iterator[tuple[int, list[str]]], stanza: Stanza) -> Iterator[tuple[int, list[str], Lists]]:
+    for number, heading in lines:
+        lists = {name: next(lines, (0, []))[1] for name in stanza.lines}
+        yield number, heading, {name: values for name, values in lists.items() if values != ["NA"]}
+
+
+def _fits(stanza: Stanza, heading: list[str], lists: Lists) -> bool:
+    answers = lists.get("correct", [])
+    return (
+        len(heading) == len(stanza.heading)
+        and bool(answers)
+        and set(answers) <= {"0", "1"}
+        and all(len(values) == len(answers) for values in lists.values())
+    )
