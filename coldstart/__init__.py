@@ -1,1 +1,43 @@
-"""Judge knowledge-tracing models by practice opportunity."""
+"""Judge knowledge-tracing models by practice opportunity. docs/python.md shows how to use these names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from coldstart.api import check_model, compare_runs, fit, load, model, run, session, simulate
+    from coldstart.results import Results
+    from kt_core.errors import ColdstartError
+    from kt_ray.models.base import Model, Prediction, Weights
+    from kt_ray.models.histories import Histories
+
+__version__ = "0.1.0"
+__all__ = [
+    "ColdstartError",
+    "Histories",
+    "Model",
+    "Prediction",
+    "Results",
+    "Weights",
+    "check_model",
+    "compare_runs",
+    "fit",
+    "load",
+    "model",
+    "run",
+    "session",
+    "simulate",
+]
+
+_HOMES = {
+    "ColdstartError": "kt_core.errors",
+    "Histories": "kt_ray.models.histories",
+    "Results": "coldstart.results",
+    **dict.fromkeys(["Model", "Prediction", "Weights"], "kt_ray.models.base"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each name is imported when first used, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'coldstart' has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "coldstart.api")), name)

@@ -5,7 +5,15 @@ from difflib import get_close_matches
 
 
 class ColdstartError(Exception):
-    """Shown as a message with no traceback, and ends a command with status 2."""
+    """Shown as a message with no traceback, and ends a command with this status."""
+
+    status = 2
+
+
+class EmptyWindowError(ColdstartError):
+    """The log has no responses between --since and --until."""
+
+    status = 4
 
 
 class InputError(ColdstartError):

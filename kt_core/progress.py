@@ -1,4 +1,4 @@
-"""How a stage tells its caller what it is doing."""
+"""How a stage tells its caller how far it has come."""
 
 from collections.abc import Callable
 

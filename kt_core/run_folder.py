@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 from pyarrow import fs
 
 from kt_core.errors import RunFolderError
@@ -79,12 +80,12 @@ class RunFolder:
             if entry.base_name.lstrip(".").startswith(f"{file_name(name)}."):
                 self.root.at(entry.path).remove()
 
-    def is_run(self) -> bool:
+    @staticmethod
+    def read_table(location: Location, **options: Any) -> pa.Table:
         try:
-            self.read_manifest()
-        except RunFolderError:
-            return False
-        return True
+            return location.read_table(**options)
+        except (OSError, pa.ArrowException) as error:
+            raise damaged(location, error) from None
 
     def check_usable(self) -> Manifest | None:
         """The manifest of the run that is here, or None if nothing is. Anything else is refused."""
@@ -136,3 +137,11 @@ def damaged(location: Location, error: Exception) -> RunFolderError:
     return RunFolderError(
         f"{location} is missing or damaged ({error}). Restore it, or repeat the run with --overwrite."
     )
+
+
+def new_file(path: str, overwrite: bool) -> Location:
+    """Where a command may write its one output file."""
+    target = Location.of(path)
+    if target.exists() and not (overwrite and target.info().is_file):
+        raise RunFolderError(f"{target} exists. Pass --overwrite to replace a file, or choose another --out.")
+    return target

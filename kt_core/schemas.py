@@ -15,6 +15,7 @@ RESPONSES = {
     "correct": "int",
     "fold": "int",
     "skills_on_response": "int",
+    "rights_before": "int",
     "item_seen": "boolean",
     "scored": "boolean",
 }

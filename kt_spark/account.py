@@ -12,6 +12,7 @@ from pyspark.sql import functions as F
 
 from kt_spark.reading.times import DAY_FIRST, MONTH_FIRST, UNDECIDED
 from kt_spark.rules import BAD_ROW
+from kt_spark.study import Study
 
 # Rules that applied to responses that were kept: name in the manifest -> column.
 _NOTED = {
@@ -39,6 +40,7 @@ class Account:
     # Responses by the answer before them and whether they repeat its item.
     follow: Counter[tuple[int, bool]] = field(default_factory=Counter)
     n_alike: int = 0  # Responses with the same answer as the one before.
+    digest: int = 0  # Of the responses kept: equal for logs that differ only in what is dropped.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -68,6 +70,7 @@ class Account:
             "scored": self.scored,
             "retry_share": self.retry_share,
             "latest": latest and latest.isoformat(),
+            "digest": f"{self.digest % 2**64:016x}",
             "notes": self.notes,
         }
 
@@ -80,7 +83,7 @@ class Tally(NamedTuple):
     dates: dict[int, Row]
 
 
-def tally(rows: DataFrame, since: int | None) -> Tally:
+def tally(rows: DataFrame, study: Study) -> Tally:
     def count(condition: Column) -> Column:
         return F.count(F.when(condition, 1))
 
@@ -89,6 +92,7 @@ def tally(rows: DataFrame, since: int | None) -> Tally:
         return F.min(F.when(condition, F.shiftleft(F.col("file").cast("long"), 40) + F.col("row")))
 
     follows = F.col("is_response") & F.col("last_correct").isNotNull()
+    content = ["response_id", "position", "time", "skills", "correct", "fold", *study.extra_columns()]
     kinds = {"fatal": F.col("fatal").isNotNull(), "bad": F.col("fate") == BAD_ROW}
     kinds |= {str(kind): F.col("date_order") == kind for kind in (UNDECIDED, DAY_FIRST, MONTH_FIRST)}
     groups = (
@@ -102,8 +106,9 @@ def tally(rows: DataFrame, since: int | None) -> Tally:
         .agg(
             F.sum("weight").alias("rows"),
             count(F.col("position") == 1).alias("students"),
-            count(F.lit(True) if since is None else F.col("time") >= since).alias("scored"),
+            count(F.lit(True) if study.since is None else F.col("time") >= study.since).alias("scored"),
             count(follows & (F.col("last_correct") == F.col("correct"))).alias("alike"),
+            F.bit_xor(F.xxhash64(*content)).alias("digest"),
             F.max("position").alias("longest"),
             F.max("time").alias("latest"),
             *(count(F.col(column)).alias(name) for name, column in _NOTED.items()),
@@ -140,6 +145,7 @@ def _add(account: Account, group: Row) -> None:
         account.dropped[group.fate] += group.rows
         return
     account.kept += group.rows
+    account.digest ^= group.digest
     account.scored += group.scored
     account.students_by_fold[group.fold] += group.students
     account.longest_history = max(account.longest_history, group.longest)

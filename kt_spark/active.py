@@ -30,7 +30,9 @@ def only_active_students(spark: SparkSession, source: Source, study: Study, day_
     active = to_table(found)["student"].combine_chunks()
 
     def count_the_others(batch: pa.RecordBatch) -> pa.RecordBatch:
-        keep = pc.or_(pc.is_in(batch["student"], active), pc.or_(batch["problem"].is_valid(), batch["fatal"].is_valid()))
+        keep = pc.or_(
+            pc.is_in(batch["student"], active), pc.or_(batch["problem"].is_valid(), batch["fatal"].is_valid())
+        )
         others = pa.table(batch.filter(pc.invert(keep)))
         if until is not None:
             before_until = pc.if_else(pc.less(others["time"], until), others["time"], None)

@@ -59,7 +59,7 @@ def examine(spark: SparkSession, system: str, source: Source, study: Study) -> E
         rows = rows.repartition(partitions_for(spark, source.rough_rows, ROWS_PER_PARTITION), "system", "student")
         rows = order_responses(merge_rows(rows, source, study), source, decisions).persist()
         try:
-            seen = tally(rows, study.since)
+            seen = tally(rows, study)
             better, copies = _decide(source, study, rows, seen, decisions)
             if better == decisions:
                 _check(source, study, seen)
@@ -126,8 +126,7 @@ def _check(source: Source, study: Study, seen: Tally) -> None:
             else f"That is more than max_bad_share ({reading.max_bad_share:g}) allows to be set aside."
         )
         raise InputError(
-            f"{source.where(seen.bad.file, seen.bad.row)}: {seen.bad.text} "
-            f"Bad rows: {n_bad:,} of {n_read:,}. {remedy}"
+            f"{source.where(seen.bad.file, seen.bad.row)}: {seen.bad.text} Bad rows: {n_bad:,} of {n_read:,}. {remedy}"
         )
     log = ", ".join(reading.logs)
     if n_read == sum(account.dropped["blank_row"] for account in accounts):

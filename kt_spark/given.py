@@ -13,10 +13,10 @@ from kt_spark.reading.frames import read_keyed_table
 from kt_spark.session import named, read_parquet
 
 
-def write_given(
+def check_given(
     spark: SparkSession, run: RunFolder, model: str, given: GivenPredictions, allow_missing: bool
-) -> dict[str, int]:
-    """Returns the numbers of rows written, and of those with no usable prediction, which get a null `p`."""
+) -> tuple[DataFrame, dict[str, int]]:
+    """The rows for `predictions`; their number, and that of those with nothing usable, which get a null `p`."""
     responses = read_parquet(spark, run.responses).where("scored")
     if given.file is None:
         joined = responses.withColumn("given", named(LOGGED + model))
@@ -42,13 +42,16 @@ def write_given(
         F.lit(None).cast("double").alias("p_mastered"),
         F.lit(False).alias("fallback"),
     )
+    return predictions, {"rows": rows, "missing": missing}
+
+
+def write_given(predictions: DataFrame, run: RunFolder, model: str) -> None:
     staging = run.model(model) / "_staging"
     predictions.write.mode("overwrite").parquet(staging.for_spark)
     run.root.filesystem.create_dir(run.predictions.path)
     for number, part in enumerate(staging.parquet_files()):
         part.filesystem.move(part.path, run.prediction_file(model, f"{number:05}").path)
     staging.remove()
-    return {"rows": rows, "missing": missing}
 
 
 def _join_file(spark: SparkSession, responses: DataFrame, given: GivenPredictions) -> DataFrame:

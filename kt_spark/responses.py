@@ -90,9 +90,9 @@ def merge_rows(rows: DataFrame, source: Source, study: Study) -> DataFrame:
         return F.transform(skills, lambda skill: F.get(role, F.array_position(every, skill).cast("int") - 1))
 
     logged = {role: for_each_skill(role) for role in study.logged_roles}
-    return merged.withColumns(
-        {"skills": skills, "has_several_skills": F.size(distinct) > 1, **logged}
-    ).drop("copy", "listed", "disagree", "skill_rank")
+    return merged.withColumns({"skills": skills, "has_several_skills": F.size(distinct) > 1, **logged}).drop(
+        "copy", "listed", "disagree", "skill_rank"
+    )
 
 
 def _share_order_across_skills(rows: DataFrame) -> DataFrame:
@@ -125,7 +125,10 @@ def order_responses(rows: DataFrame, source: Source, decisions: Decisions) -> Da
         rows = rows.withColumn("is_retry", F.col("item").isNotNull() & (F.row_number().over(attempts) > 1))
     compared = ["item", "skills", "correct", "fold", *moment[-2:]]
     rows = rows.withColumns(
-        {"index": F.row_number().over(history), **{f"last_{name}": F.lag(name).over(history) for name in compared}}
+        {
+            "index": F.row_number().over(history),
+            **{f"last_{name}": F.lag(name).over(history) for name in compared},
+        }
     )
     same_item = F.coalesce(F.col("item") == F.col("last_item"), F.lit(False))
     is_tie = (F.col("index") > 1) & F.col("time").eqNullSafe(F.col("last_time"))
@@ -225,7 +228,9 @@ def with_opportunity(responses: DataFrame, items: DataFrame, study: Study, parti
         *study.logged_roles,
     ).repartition(partitions, *_STUDENT)
     practice = Window.partitionBy("system", "skill", "student").orderBy("position")
-    return rows.withColumn("opportunity", F.row_number().over(practice)).select(
+    so_far = practice.rowsBetween(Window.unboundedPreceding, Window.currentRow)
+    rights_before = (F.sum("correct").over(so_far) - F.col("correct")).cast("int")
+    return rows.withColumns({"opportunity": F.row_number().over(practice), "rights_before": rights_before}).select(
         *RESPONSES,
         *(F.col(role).alias(name) for role, name in study.group_roles.items()),
         *(F.get(role, "listed_at").alias(name) for role, name in study.logged_roles.items()),

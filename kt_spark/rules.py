@@ -65,7 +65,8 @@ def judge_rows(log: DataFrame, source: Source, system: str, study: Study) -> Dat
         F.when(F.col("is_scaffold") & F.lit(reading.scaffolding == "drop"), "scaffolding"),
     )
     checked = parsed.withColumn("fate", fate).withColumn(
-        "problem", F.when(F.col("fate").isNull(), _problem(source, study, is_partial)).otherwise(F.col("problem"))
+        "problem",
+        F.when(F.col("fate").isNull(), _problem(source, study, is_partial)).otherwise(F.col("problem")),
     )
     threshold = reading.partial_credit if isinstance(reading.partial_credit, float) else 1.0
     is_whole = (order == F.floor(order)) & (F.abs(order) < 2.0**53)
@@ -81,7 +82,8 @@ def judge_rows(log: DataFrame, source: Source, system: str, study: Study) -> Dat
         order.alias("order"),
         # As text, so that 3 and 3.0 agree and ids too long for a double stay apart.
         F.coalesce(
-            F.coalesce("whole_order", F.when(is_whole, order.cast("long"))).cast("string"), order.cast("string")
+            F.coalesce("whole_order", F.when(is_whole, order.cast("long"))).cast("string"),
+            order.cast("string"),
         ).alias("order_key"),
         "time",
         "date_order",
@@ -138,7 +140,12 @@ def _problem(source: Source, study: Study, is_partial: Column) -> Column:
     if reading.blank_outcomes == "error":
         check("correct", F.col("no_outcome"), "0 or 1", "Fill it in, or set blank_outcomes to drop or wrong.")
     is_score = F.coalesce(F.col("score").between(0, 1), F.lit(False))
-    check("correct", ~F.col("no_outcome") & ~is_score, "0 or 1", "true/false and correct/incorrect are read too.")
+    check(
+        "correct",
+        ~F.col("no_outcome") & ~is_score,
+        "0 or 1",
+        "true/false and correct/incorrect are read too.",
+    )
     if reading.partial_credit == "error":
         remedy = "If this is partial credit, set partial_credit to drop, wrong, or the score that counts as right."
         check("correct", is_partial, "0 or 1", remedy)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -80,6 +80,7 @@ def start(settings: Spark, rows: int, scratch: Path) -> SparkSession:
         "spark.driver.maxResultSize": "0",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
+        "spark.python.sql.dataFrameDebugging.enabled": "false",
         "spark.local.dir": str(scratch),
         "spark.sql.warehouse.dir": str(scratch / "warehouse"),
         "spark.sql.shuffle.partitions": str(cores if small else 4 * cores),
@@ -119,10 +120,10 @@ def ship_code(spark: SparkSession) -> None:
 
 
 @contextmanager
-def configured(spark: SparkSession) -> Iterator[SparkSession]:
-    """The few SQL settings that results depend on, for the length of the block."""
-    before = {key: spark.conf.get(key) for key in _SESSION_SETTINGS}
-    for key, value in _SESSION_SETTINGS.items():
+def configured(spark: SparkSession, settings: Mapping[str, str] = _SESSION_SETTINGS) -> Iterator[SparkSession]:
+    """SQL settings for the length of the block: by default, the few that results depend on."""
+    before = {key: spark.conf.get(key) for key in settings}
+    for key, value in settings.items():
         spark.conf.set(key, value)
     try:
         yield spark

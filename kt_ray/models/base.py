@@ -54,9 +54,7 @@ def require_positive(model: Model, *settings: str) -> None:
             raise ValueError(f"{name} must be above 0")
 
 
-def split_off_validation(
-    train: Histories, share: float, rng: np.random.Generator
-) -> tuple[Histories, Histories]:
+def split_off_validation(train: Histories, share: float, rng: np.random.Generator) -> tuple[Histories, Histories]:
     """Students to learn from, and students to validate on. A lone student has to serve as both."""
     if train.n_students < 2:
         return train, train

@@ -106,7 +106,15 @@ def _order_steps(offsets: Array, responses: Array) -> tuple[Array, Array, Array]
 
 @kernel
 def _forward(
-    reads: Array, memory: Array, w: Array, e: Array, a: Array, offsets: Array, key: Array, value: Array, row: Array
+    reads: Array,
+    memory: Array,
+    w: Array,
+    e: Array,
+    a: Array,
+    offsets: Array,
+    key: Array,
+    value: Array,
+    row: Array,
 ) -> None:
     slots, width = memory.shape
     state = np.empty((slots, LANES), memory.dtype)
@@ -127,7 +135,15 @@ def _forward(
 
 @kernel
 def _backward(
-    d_reads: Array, memory: Array, w: Array, e: Array, a: Array, offsets: Array, key: Array, value: Array, row: Array
+    d_reads: Array,
+    memory: Array,
+    w: Array,
+    e: Array,
+    a: Array,
+    offsets: Array,
+    key: Array,
+    value: Array,
+    row: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Gradients of memory, w, e and a. That of w has a last axis of LANES that is still to be summed."""
     slots, width = memory.shape

@@ -72,16 +72,12 @@ class Histories:
         """The same rows, naming only the skills and items that occur in them."""
         skill, skills_used = _renumber(self.skill, self.skills.size)
         item, items_used = _renumber(self.item, self.items.size)
-        return replace(
-            self, skill=skill, skills=self.skills[skills_used], item=item, items=self.items[items_used]
-        )
+        return replace(self, skill=skill, skills=self.skills[skills_used], item=item, items=self.items[items_used])
 
     def recode(self, skills: NDArray[np.object_], items: NDArray[np.object_]) -> Histories:
         """The same rows, indexing other lists of names. A name that these lack becomes UNKNOWN."""
         skill = _index_in(self.skills, skills)[self.skill]
-        return replace(
-            self, skill=skill, skills=skills, item=_index_in(self.items, items)[self.item], items=items
-        )
+        return replace(self, skill=skill, skills=skills, item=_index_in(self.items, items)[self.item], items=items)
 
     def _take(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Histories:
         columns = (self.position, self.skill, self.item, self.time, self.correct)
@@ -96,9 +92,7 @@ def _index_in(names: NDArray[np.object_], known: NDArray[np.object_]) -> NDArray
 
 
 @kernel
-def _rows_of(
-    offsets: NDArray[np.int64], students: NDArray[np.int64]
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _rows_of(offsets: NDArray[np.int64], students: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     starts = np.zeros(students.size + 1, np.int64)
     for k, s in enumerate(students):
         starts[k + 1] = starts[k] + offsets[s + 1] - offsets[s]

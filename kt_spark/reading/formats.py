@@ -305,7 +305,10 @@ FORMATS = (
             SideTable("questions", "question_metadata*", {"item": "QuestionId", "skill": "SubjectId"}, "skill"),
             SideTable("subjects", "subject_metadata*", {"subject": "SubjectId", "parent": "ParentId"}, "skill"),
             SideTable(
-                "answers", "answer_metadata*", {"response": "AnswerId", "timestamp": "DateAnswered"}, "timestamp"
+                "answers",
+                "answer_metadata*",
+                {"response": "AnswerId", "timestamp": "DateAnswered"},
+                "timestamp",
             ),
         ),
     ),
@@ -326,8 +329,7 @@ FORMATS = (
         | {"object_type": "xapi.object_type"},
         {"retries": "first_ever"},
         _xapi,
-        skill_advice="xAPI has no field for the skill: choose parent, grouping, category, object.id or an "
-        "extension. ",
+        skill_advice="xAPI has no field for the skill: choose parent, grouping, category, object.id or an extension. ",
     ),
     _sequence_format("dkvmn", _anonymous_sequences),
     _sequence_format("akt"),

@@ -20,8 +20,16 @@ from kt_spark.reading.container import normalised
 from kt_spark.reading.decode import Decoder, Piece, explained, header_of, open_container
 from kt_spark.reading.files import LogFile, fingerprint, list_files
 from kt_spark.reading.formats import FORMATS, PLAIN_DEFAULTS, SideTable
-from kt_spark.reading.frames import BatchFilter, Batches, decode_files, keyed_table, unchanged
-from kt_spark.reading.layout import FILE_NAME, ROW_NUMBER, Layout, Wanted, match, match_side_table, skill_models
+from kt_spark.reading.frames import Batches, BatchFilter, decode_files, keyed_table, unchanged
+from kt_spark.reading.layout import (
+    FILE_NAME,
+    ROW_NUMBER,
+    Layout,
+    Wanted,
+    match,
+    match_side_table,
+    skill_models,
+)
 from kt_spark.reading.times import Clock
 from kt_spark.session import named
 
@@ -117,9 +125,7 @@ def open_source(
         "fingerprint": fingerprint([*log_files, *(file for file, _ in source.side_tables.values())]),
     }
     rough_rows = sum(file.rough_rows for file in log_files)
-    return replace(
-        source, files=log_files, description=description, rough_rows=rough_rows, row_word=container.row_word
-    )
+    return replace(source, files=log_files, description=description, rough_rows=rough_rows, row_word=container.row_word)
 
 
 def _source(reading: Reading, wanted: Wanted, layout: Layout, near: Location | None, files: list[LogFile]) -> Source:

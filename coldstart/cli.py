@@ -1,0 +1,262 @@
+"""The command line. Each command imports what it needs, so that --help and a mistake answer at once."""
+
+from __future__ import annotations
+
+import errno
+import json
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from coldstart import __version__, console
+from kt_core.errors import ColdstartError
+
+if TYPE_CHECKING:
+    from coldstart.results import Results
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Logs = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[LOG]...",
+        help="A file, folder, glob, URI, table:NAME or sql:QUERY. NAME=LOG names its system.",
+    ),
+]
+Run = Annotated[str, Argument(metavar="RUN", help="A run folder.")]
+Out = Annotated[str | None, Option(metavar="RUN", help="The run folder to write.")]
+Config = Annotated[str | None, Option(metavar="FILE", help="A YAML file of settings.")]
+Models = Annotated[str | None, Option(metavar="NAMES", help="Models, by commas. Default: bkt,pfa,dkvmn.")]
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is there.")]
+Since = Annotated[
+    str | None, Option(metavar="DATE", help="Score responses from this date, or span (7d) before --as-of.")
+]
+Until = Annotated[str | None, Option(metavar="DATE", help="Use nothing from this date on.")]
+AsOf = Annotated[str | None, Option(metavar="DATE", help="What spans count back from. Default: the start of today.")]
+ModelsFrom = Annotated[str | None, Option(metavar="RUN", help="Score with this run's saved models, and fit nothing.")]
+Baseline = Annotated[str | None, Option(metavar="RUN", help="The run that gates compare with.")]
+Explain = Annotated[bool, Option("--explain", help="Also fit the models that show where a lead comes from.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        console.show(f"coldstart {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    """Judge knowledge-tracing models by practice opportunity."""
+
+
+def _from_logs(
+    context: typer.Context,
+    logs: Logs = None,
+    out: Out = None,
+    config: Config = None,
+    models: Models = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    explain: Explain = False,
+    since: Since = None,
+    until: Until = None,
+    as_of: AsOf = None,
+    models_from: ModelsFrom = None,
+    baseline: Baseline = None,
+) -> None:
+    from coldstart.config import gather, settle
+
+    flags = {
+        "out": out,
+        "models": models,
+        "explain": explain or None,
+        "models_from": models_from,
+        "baseline": baseline,
+    }
+    settings = settle(gather(logs or [], config, assignments or [], since=since, until=until, as_of=as_of, **flags))
+    from coldstart import pipeline
+
+    if context.info_name == "prepare":
+        pipeline.run_prepare(settings, overwrite)
+    else:
+        _conclude(pipeline.run(settings, overwrite))
+
+
+def _from_run(
+    context: typer.Context,
+    run: Run,
+    config: Config = None,
+    models: Models = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+    baseline: Baseline = None,
+) -> None:
+    from coldstart.config import gather
+
+    changes = gather([], config, assignments or [], models=models, baseline=baseline)
+    from coldstart import pipeline
+
+    results = pipeline.run_later_stage(str(context.info_name), run, changes, overwrite)
+    if context.info_name == "report":
+        _conclude(results)
+
+
+app.command("run", help="Prepare, fit, evaluate and report. Finished work is reused.")(_from_logs)
+app.command("prepare", help="Read logs into a run's responses (Spark).")(_from_logs)
+app.command("fit", help="Fit models and predict held-out students (Ray).")(_from_run)
+app.command("evaluate", help="Compute metrics and intervals from the predictions (Spark).")(_from_run)
+app.command("report", help="Judge the gates, and write the report, tables and figures.")(_from_run)
+
+
+def _conclude(results: Results) -> None:
+    from coldstart.gates import EXIT_STATUS
+    from coldstart.report.terminal import show_results
+
+    show_results(results)
+    raise typer.Exit(EXIT_STATUS[results.manifest["status"]])
+
+
+@app.command()
+def inspect(
+    logs: Logs = None,
+    config: Config = None,
+    assignments: Assignments = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what would be read, kept and dropped."""
+    from coldstart.config import gather, settle
+
+    settings = settle(gather(logs or [], config, assignments or []))
+    from coldstart.inspection import inspect_logs, show_inspection
+
+    facts = inspect_logs(settings)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    else:
+        show_inspection(facts)
+
+
+@app.command()
+def simulate(
+    out: Annotated[str, Option(help="A .csv or .parquet file, or a folder.")],
+    students: int = 1000,
+    skills: int = 20,
+    responses: Annotated[int | None, Option(help="In all. Default: 60 a student.")] = None,
+    seed: int = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a simulated log."""
+    from coldstart import simulation
+
+    responses = 60 * students if responses is None else responses
+    simulation.write_simulated(simulation.simulate(students, skills, responses, seed), out, overwrite)
+    console.say(f"Simulated {responses:,} responses of {students:,} students on {skills:,} skills: {out}")
+
+
+@app.command()
+def compare(
+    before: Annotated[str, Argument(metavar="RUN_A")],
+    after: Annotated[str, Argument(metavar="RUN_B")],
+    out: Annotated[str | None, Option(metavar="FILE", help="Save every change as Parquet.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Show what changed from RUN_A to RUN_B."""
+    from coldstart import compare as comparing
+    from coldstart.report.terminal import show_comparison
+    from coldstart.results import Results
+    from coldstart.stages.evaluate import write_frame
+    from kt_core.run_folder import new_file
+
+    target = None if out is None else new_file(out, overwrite)
+    first, second = Results.load(before), Results.load(after)
+    comparison = comparing.compare(first, second)
+    show_comparison(comparison, second.evaluation)
+    if target is not None:
+        write_frame(target, comparison.changes)
+
+
+@app.command()
+def history(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="A folder of runs.")],
+    prune_before: Annotated[
+        str | None,
+        Option(metavar="DATE", help="Drop student-level rows from runs older than this date or span (90d)."),
+    ] = None,
+) -> None:
+    """Show trends across runs, and write FOLDER/history.html."""
+    from coldstart.history import History
+    from coldstart.report.trends import publish_history
+
+    runs = History.of(folder)
+    if prune_before is not None:
+        pruned, spared = runs.prune(prune_before)
+        console.say(
+            f"Pruned: {', '.join(pruned) or 'none'}. Kept because others depend on them: {', '.join(spared) or 'none'}."
+        )
+    publish_history(runs)
+
+
+@app.command()
+def mastery(
+    run: Run,
+    model: Annotated[str, Option(metavar="NAME", help="One of the run's models.")],
+    out: Annotated[str, Option(metavar="FILE", help="The Parquet file to write.")],
+    logs: Logs = None,
+    config: Config = None,
+    assignments: Assignments = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each student's present state on each skill."""
+    from coldstart.config import gather
+    from coldstart.mastery import write_mastery
+
+    n_rows = write_mastery(run, model, out, gather(logs or [], config, assignments or []), overwrite)
+    console.show(f"{n_rows:,} states: {out}")
+
+
+@app.command("check-model")
+def check_model(
+    model: Annotated[str, Argument(help="A model's name, or package.module:Class.")],
+    assignments: Assignments = None,
+) -> None:
+    """Run the no-leak suite on a model. Here --set takes the model's own settings."""
+    from coldstart import api
+    from coldstart.config import gather
+
+    for passed in api.check_model(api.model(model, **gather(assignments=assignments or []))):
+        console.show(f"passed: {passed}")
+
+
+def run_command(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        app(list(arguments), prog_name="coldstart")
+    except SystemExit as stop:
+        if stop.code in (130, signal.SIGTERM):  # Typer's status for Ctrl-C, and Ray's for a polite kill.
+            console.say("Stopped. Run the same command to resume.")
+            return 1
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except ColdstartError as error:
+        console.say(f"Error: {error}")
+        return error.status
+    except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+            console.say("Error: a disk is full. Free some space, and run the same command to resume.")
+        else:
+            console.say(traceback.format_exc())
+        return 1
+    return 0
+
+
+def main(command: str | None = None) -> None:
+    """The entry point. The spark-submit scripts name their command."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop cleans up as Ctrl-C does.
+    sys.exit(run_command([*filter(None, [command]), *sys.argv[1:]]))

@@ -1,0 +1,166 @@
+"""Quality gates: each passes, fails, or is inconclusive, by its interval."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from scipy.special import stdtrit
+
+from coldstart.results import Results
+from kt_core.errors import SettingsError, suggest
+from kt_core.schemas import METRICS
+from kt_core.settings import Gate, Settings
+
+DEFAULT_GATE = Gate(max_drop=0.02)
+PASS, FAIL, INCONCLUSIVE, STALE = "pass", "fail", "inconclusive", "stale"
+EXIT_STATUS = {PASS: 0, INCONCLUSIVE: 0, FAIL: 3, STALE: 4}
+FIGURE = ["system", "model", "scope", "skill", "opportunities", "metric"]
+_ALPHA = 0.05
+
+
+def gates_of(settings: Settings) -> list[Gate]:
+    phases = [settings.evaluation.early, settings.evaluation.late]
+    return settings.gates or [DEFAULT_GATE.model_copy(update={"opportunities": phases})] * bool(settings.baseline)
+
+
+def check(settings: Settings, models: Sequence[str], baseline: Results | None) -> None:
+    """A gate that could never apply would pass for ever, so it is refused."""
+    if baseline is not None and not {*models} & {*baseline.models}:
+        raise SettingsError(f"The baseline has {', '.join(baseline.models) or 'no models'}, and this run none of them.")
+    for gate in gates_of(settings):
+        if gate.max_drop is not None and baseline is None:
+            raise SettingsError("A gate with max_drop needs a run to compare with: --baseline RUN.")
+        if gate.max_drop is not None and not METRICS[gate.metric].better:
+            raise SettingsError(f"gates: {gate.metric} is not better when higher or lower. Use floor and ceiling.")
+        if gate.model is not None and gate.model not in models:
+            raise SettingsError(f"gates: this run has no model {gate.model!r}. {suggest(gate.model, models)}")
+        for label in {*gate.opportunities} - {*settings.evaluation.ranges()}:
+            raise SettingsError(f"gates: add {label} to evaluation.opportunities, so that it is measured.")
+
+
+def judge(settings: Settings, metrics: pd.DataFrame, changes: pd.DataFrame | None, stale: list[str]) -> dict[str, Any]:
+    cases = [(gate, row) for gate in gates_of(settings) for row in _figures(gate, metrics, changes)]
+    verdicts = [_verdict(gate, row, len(cases)) for gate, row in cases]
+    worse = [] if changes is None else clear_drops(changes, [settings.evaluation.early, settings.evaluation.late])
+    return summary(verdicts, stale, worse, settings.fail_on_inconclusive)
+
+
+def summary(
+    verdicts: list[dict[str, Any]], stale: list[str], worse: list[dict[str, Any]], strict: bool
+) -> dict[str, Any]:
+    found = {verdict["verdict"] for verdict in verdicts}
+    status = (
+        FAIL if FAIL in found or (strict and INCONCLUSIVE in found) else INCONCLUSIVE if INCONCLUSIVE in found else PASS
+    )
+    return {
+        "status": STALE if stale else status,
+        "stale": stale,
+        "gates": verdicts,
+        "skills_that_dropped": worse,
+    }
+
+
+def _figures(gate: Gate, metrics: pd.DataFrame, changes: pd.DataFrame | None) -> list[dict[str, Any]]:
+    """The rows that a gate is about. A range or name that has no figure gets an empty one, never none."""
+    table = metrics if gate.max_drop is None or changes is None else changes
+    named = {name: value for name in FIGURE if isinstance(value := getattr(gate, name), str)}
+    for name, value in named.items():
+        table = table[table[name] == value]
+    rows = []
+    for label in gate.opportunities:
+        found = _records(table[table["opportunities"] == label])
+        rows += found or [dict.fromkeys([*FIGURE, "value", "se"]) | named | {"opportunities": label, "students": 0}]
+    return rows
+
+
+def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    return list(table.astype(object).where(table.notna(), None).to_dict("records"))
+
+
+def _multiplier(students: Any, n_tests: int) -> Any:
+    """Bonferroni: all the intervals together hold at 95%."""
+    return stdtrit(students - 1, 1 - _ALPHA / 2 / n_tests)
+
+
+def _verdict(gate: Gate, row: dict[str, Any], n_gates: int) -> dict[str, Any]:
+    rule, limit = next(
+        (name, getattr(gate, name)) for name in ("floor", "ceiling", "max_drop") if getattr(gate, name) is not None
+    )
+    result = {name: row[name] for name in (*FIGURE, "value", "students")} | {"rule": rule, "limit": limit}
+    if row["se"] is None:
+        reason = row.get("note") or "no responses match this gate"
+        return result | {
+            "verdict": INCONCLUSIVE,
+            "low": None,
+            "high": None,
+            "students_needed": None,
+            "reason": reason,
+        }
+    value, half = row["value"], float(_multiplier(row["students"], n_gates)) * row["se"]
+    room = {"floor": value - limit, "ceiling": limit - value}.get(rule, limit + METRICS[gate.metric].better * value)
+    verdict = PASS if room >= half else FAIL if room < -half else INCONCLUSIVE
+    needed = math.ceil(row["students"] * (half / room) ** 2) if verdict == INCONCLUSIVE and room else None
+    reason = (
+        f"about {needed:,} students would settle it ({needed / row['students']:.1f} times the data)" if needed else None
+    )
+    return result | {
+        "verdict": verdict,
+        "low": value - half,
+        "high": value + half,
+        "students_needed": needed,
+        "reason": reason,
+    }
+
+
+def clear_drops(changes: pd.DataFrame, ranges: Sequence[str]) -> list[dict[str, Any]]:
+    """The skills whose AUC within fold fell beyond doubt, allowing for the number looked at; worst first."""
+    rows = changes[(changes["scope"] == "skill") & (changes["metric"] == "auc_within_fold") & changes["se"].notna()]
+    rows = rows[rows["opportunities"].isin(ranges)]
+    half = _multiplier(rows["students"], max(1, len(rows))) * rows["se"]
+    rows = rows.assign(low=rows["value"] - half, high=rows["value"] + half)
+    columns = ["system", "model", "skill", "opportunities", "value", "low", "high"]
+    return _records(rows[rows["high"] < -1e-9].sort_values("value")[columns])
+
+
+def prometheus(verdicts: dict[str, Any], results: Results) -> str:
+    """For the node exporter's textfile collector."""
+    lines = []
+
+    def gauge(name: str, meaning: str, samples: list[tuple[dict[str, Any], float]]) -> None:
+        lines.extend([f"# HELP coldstart_{name} {meaning}", f"# TYPE coldstart_{name} gauge"])
+        for labels, value in samples:
+            pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items() if text is not None)
+            lines.append(f"coldstart_{name}{{{pairs}}} {value}" if pairs else f"coldstart_{name} {value}")
+
+    gauge("exit_status", "0 done, 3 a gate failed, 4 stale or empty.", [({}, EXIT_STATUS[verdicts["status"]])])
+    systems = results.manifest["systems"]
+    gauge(
+        "responses_scored",
+        "Responses in the window.",
+        [({"system": name}, s["scored"]) for name, s in systems.items()],
+    )
+    by_labels = {tuple(gate[key] for key in (*FIGURE, "rule", "limit")): gate["verdict"] for gate in verdicts["gates"]}
+    codes = {PASS: 0, INCONCLUSIVE: 1, FAIL: 2}
+    samples = [
+        (dict(zip((*FIGURE, "rule", "limit"), key, strict=True)), codes[verdict]) for key, verdict in by_labels.items()
+    ]
+    gauge("gate_verdict", "0 pass, 1 inconclusive, 2 fail.", list(samples))
+    if not results.is_empty:
+        metrics, settings = results.metrics, results.evaluation
+        overall = metrics[
+            (metrics["scope"] == "overall") & metrics["opportunities"].isin([settings.early, settings.late, "all"])
+        ]
+        rows = _records(overall.dropna(subset="value"))
+        gauge(
+            "metric",
+            "Figures over all responses.",
+            [({key: row[key] for key in FIGURE}, row["value"]) for row in rows],
+        )
+    return "\n".join(lines) + "\n"
+
+
+def _escaped(text: Any) -> str:
+    return str(text).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")

@@ -1,0 +1,72 @@
+"""What a run would read, keep and drop. Nothing is written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from coldstart import console
+from coldstart.engines import Engines
+from coldstart.report.tables import account_of
+from coldstart.stages.prepare import describe_logs, open_sources, study_of
+from coldstart.window import Window
+from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
+from kt_core.settings import Settings
+from kt_spark.evaluation.intervals import MIN_STUDENTS
+from kt_spark.examine import examine
+from kt_spark.prepare import preview_census
+
+_SKILLS_NAMED = 10
+
+
+def inspect_logs(settings: Settings) -> dict[str, Any]:
+    """The manifest's account of these logs, with each system's attrition and thin skills."""
+    study = study_of(settings, Window.resolve(settings), None)
+    with Engines(settings) as engines:
+        sources = open_sources(settings, study, None, engines.spark)
+        spark = engines.spark(sum(source.rough_rows for source in sources.values()))
+        logs, previews = {}, {}
+        for name, source in sources.items():
+            logs[name] = examine(spark, name, source, study)
+            previews[name] = preview_census(spark, logs[name], study)
+            logs[name].rows.unpersist()
+    facts = describe_logs(logs)
+    for name, system in facts["systems"].items():
+        census, n_items = previews[system["input"]]
+        counts = census.to_pandas().query("system == @name")
+        reached = counts.pivot_table("responses", "skill", "opportunity", "sum", fill_value=0)
+        reached = reached.reindex(columns=range(1, LAST_FALLBACK_OPPORTUNITY + 1), fill_value=0)
+        system |= {
+            "skills": len(reached),
+            "items": n_items.get(name, 0),
+            "attrition": reached.sum().astype(int).tolist(),
+            "thin_skills": reached.index[reached[3] < MIN_STUDENTS].tolist(),
+        }
+    return facts | {"objections": [objection for log in logs.values() for objection in log.objections]}
+
+
+def show_inspection(facts: dict[str, Any]) -> None:
+    for name, system in facts["systems"].items():
+        log, rows = facts["inputs"][system["input"]], system["rows"]
+        console.show(f"\nSystem {name}: {', '.join(log['logs'])}")
+        console.show(f"Format: {log['format']}" + (f", {log['files']:,} file(s)" if "files" in log else ""))
+        console.show("Columns: " + ", ".join(f"{role} = {column}" for role, column in log["columns"].items()))
+        for table, path in log["side_tables"].items():
+            console.show(f"Side table: {table} = {path}")
+        if len(log.get("skill_models", [])) > 1:
+            console.show(f"Skill models: {', '.join(log['skill_models'])}")
+        console.show(
+            f"{rows['kept']:,} responses, {system['students']:,} students, {system['items']:,} items, "
+            f"{system['skills']:,} skills. Retries: {system['retry_share']:.1%} of responses."
+        )
+        console.show_table("The account of rows", account_of(system))
+        attrition = pd.DataFrame([system["attrition"]], columns=range(1, len(system["attrition"]) + 1))
+        console.show_table("Responses at each opportunity, all skills", attrition)
+        thin = system["thin_skills"]
+        named = ": " + "; ".join(thin[:_SKILLS_NAMED]) + "; ..." * (len(thin) > _SKILLS_NAMED) if thin else ""
+        console.show(f"\nSkills with fewer than {MIN_STUDENTS} students at a third opportunity ({len(thin)}){named}")
+        for note in system["notes"]:
+            console.show(f"Note: {note}")
+    for objection in facts["objections"]:
+        console.show(f"\nA run would stop here. {objection}")

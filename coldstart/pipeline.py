@@ -1,0 +1,61 @@
+"""The commands that work on a run folder, as sequences of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from coldstart import gates
+from coldstart.config import Raw, settle
+from coldstart.results import Results
+from coldstart.run_state import RunState, opened
+from coldstart.stages import evaluate, finish, fit, prepare
+from kt_core.errors import EmptyWindowError
+from kt_core.run_folder import RunFolder
+from kt_core.settings import Settings
+
+
+def run(settings: Settings, overwrite: bool = False, instances: Mapping[str, Any] | None = None) -> Results:
+    with opened(settings, overwrite, new_dates=overwrite) as state:
+        state.instances = dict(instances or {})
+        wanted = _checked_orders(state)
+        try:
+            prepare.prepare(state, will_fit=any(order.model for order in wanted.values()))
+        except EmptyWindowError as error:
+            if state.stage("prepare"):  # The results that are here stay as they are.
+                raise
+            finish.finish_empty(state, error)
+        else:
+            fit.fit(state, wanted)
+            state.engines.stop_ray()
+            evaluate.evaluate(state)
+            finish.finish(state)
+        return Results(state.folder, state.manifest)
+
+
+def run_prepare(settings: Settings, overwrite: bool = False) -> None:
+    with opened(settings, overwrite, new_dates=overwrite) as state:
+        _checked_orders(state)
+        prepare.prepare(state)
+
+
+def run_later_stage(stage: str, path: str, changes: Raw, overwrite: bool = False) -> Results:
+    """`fit`, `evaluate` or `report`, with the run's own settings and these changes to them."""
+    stored = RunFolder.of(path).read_manifest()["settings"]
+    with opened(settle(changes | {"out": path}, stored), overwrite) as state:
+        prepare.require_prepared(state)
+        if stage == "fit":
+            fit.fit(state, _checked_orders(state))
+        elif stage == "evaluate":
+            evaluate.evaluate(state, again=True)
+        else:
+            gates.check(state.settings, list(state.manifest["fits"]), finish.baseline_of(state))
+            finish.finish(state, again=True)
+        return Results(state.folder, state.manifest)
+
+
+def _checked_orders(state: RunState) -> dict[str, fit.Order]:
+    """Whatever is wrong with the models, the baseline or the gates is said before any work starts."""
+    wanted = fit.orders(state)
+    gates.check(state.settings, [*wanted, *state.manifest["fits"]], finish.baseline_of(state))
+    return wanted

@@ -1,0 +1,106 @@
+"""From a model's name and settings to the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pkgutil
+import sys
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, get_type_hints
+
+from pydantic import TypeAdapter, ValidationError
+
+from coldstart.catalog import known_models
+from kt_core.errors import SettingsError, suggest
+from kt_ray.models.base import Model
+from kt_ray.models.tuned import Tuned
+
+_MAX_CANDIDATES = 64
+
+# What the manifest keeps of a model: {"class": "module:Class", "candidates": [its settings, ...]}.
+Description = dict[str, Any]
+
+
+def build_model(name: str, settings: Mapping[str, Any]) -> Model:
+    """`name` is a known name or `package.module:Class`; or any label, if `settings["model"]` is one of those."""
+    own = dict(settings)
+    kind = own.pop("model", name)
+    known = known_models()
+    if kind not in known and ":" not in kind:
+        raise SettingsError(f"models: {kind!r} is not a model, or a package.module:Class. {suggest(kind, known)}")
+    target, preset = known.get(kind, (kind, {}))
+    model_class = _import(target)
+    choices = {key: _choices(name, model_class, key, value) for key, value in (preset | own).items()}
+    combinations = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+    if len(combinations) > _MAX_CANDIDATES:
+        raise SettingsError(
+            f"{name}: {len(combinations)} combinations to choose among; list {_MAX_CANDIDATES} at most."
+        )
+    return _assemble(name, model_class, combinations)
+
+
+def describe(model: Model) -> Description:
+    candidates = model.candidates if isinstance(model, Tuned) else (model,)
+    model_class = type(candidates[0])
+    as_json = TypeAdapter(Any)
+    return {
+        "class": f"{model_class.__module__}:{model_class.__qualname__}",
+        "candidates": [
+            as_json.dump_python({key: getattr(one, key) for key in _settings_of(model_class)}, mode="json")
+            for one in candidates
+        ],
+    }
+
+
+def restore(name: str, description: Description) -> Model:
+    model_class = _import(description["class"])
+    combinations = [
+        {key: _choices(name, model_class, key, value)[0] for key, value in settings.items()}
+        for settings in description["candidates"]
+    ]
+    return _assemble(name, model_class, combinations)
+
+
+def _assemble(name: str, model_class: type[Model], combinations: list[dict[str, Any]]) -> Model:
+    try:
+        candidates = tuple(model_class(**settings) for settings in combinations)
+    except (TypeError, ValueError) as error:
+        raise SettingsError(f"{name}: {error}.") from None
+    return candidates[0] if len(candidates) == 1 else Tuned(candidates)
+
+
+def _import(target: str) -> type[Model]:
+    if os.getcwd() not in sys.path and not target.startswith("kt_ray."):
+        sys.path.append(os.getcwd())  # As `python -m` would, so that a model in a file here is found.
+    try:
+        found = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot import the model {target}: {error}. Install it, or add it to PYTHONPATH."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, Model)):
+        raise SettingsError(f"{target} is not a subclass of coldstart.Model. See docs/models.md.")
+    return found
+
+
+def _settings_of(model_class: type[Model]) -> list[str]:
+    return [field.name for field in dataclasses.fields(model_class)] if dataclasses.is_dataclass(model_class) else []
+
+
+def _choices(name: str, model_class: type[Model], key: str, value: Any) -> list[Any]:
+    """The value, as its setting's type. A list that is not itself such a value lists several to choose among."""
+    settings = _settings_of(model_class)
+    if key not in settings:
+        raise SettingsError(f"{name}.{key} is not a setting. {suggest(key, settings) if settings else 'It has none.'}")
+    adapter = TypeAdapter(get_type_hints(model_class)[key])
+    try:
+        try:
+            return [adapter.validate_python(value)]
+        except ValidationError:
+            if not (isinstance(value, list) and value):
+                raise
+            return [adapter.validate_python(one) for one in value]
+    except ValidationError as error:
+        raise SettingsError(f"{name}.{key}: {error.errors()[0]['msg']}, not {value!r}.") from None

@@ -1,0 +1,81 @@
+"""Tables as CSV, Markdown and LaTeX. In each, the user's text stays text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from coldstart.report.tables import Table, across_systems
+from coldstart.report.view import SystemView
+from kt_core.storage import Location
+
+_LATEX = {
+    **{mark: "\\" + mark for mark in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+}
+
+
+def export_tables(views: list[SystemView], tables: list[dict[str, Table]], folder: Location) -> None:
+    """One file of each kind per table, with a `system` column."""
+    parts: dict[str, list[pd.DataFrame]] = {}
+    for view, own in zip(views, tables, strict=True):
+        for table in own.values():
+            parts.setdefault(table.name, []).append(table.frame.assign(system=view.system)[["system", *table.frame]])
+    frames = {name: pd.concat(found, ignore_index=True) for name, found in parts.items()}
+    for name, frame in (frames | {"systems": across_systems(views).frame}).items():
+        (folder / f"{name}.csv").write_text(to_csv(frame))
+        (folder / f"{name}.md").write_text(to_markdown(frame))
+        (folder / f"{name}.tex").write_text(to_latex(frame))
+
+
+def cell_text(value: Any) -> str:
+    if pd.isna(value):
+        return "-"
+    return f"{value:z.3f}" if isinstance(value, float) else " ".join(str(value).split())
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+    return str(frame.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\n"))
+
+
+def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
+    return [[escape(cell_text(value)) for value in row] for row in (frame.columns, *frame.astype(object).to_numpy())]
+
+
+def to_markdown(frame: pd.DataFrame) -> str:
+    header, *rows = _cells(frame, lambda text: re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text))
+    rule = ["---:" if kind.kind in "iuf" else "---" for kind in frame.dtypes]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
+def to_latex(frame: pd.DataFrame) -> str:
+    header, *rows = (
+        " & ".join(row) + r" \\" for row in _cells(frame, lambda text: text.translate(str.maketrans(_LATEX)))
+    )
+    columns = "".join("r" if kind.kind in "iuf" else "l" for kind in frame.dtypes)
+    return "\n".join(
+        [
+            rf"\begin{{tabular}}{{{columns}}}",
+            r"\hline",
+            header,
+            r"\hline",
+            *rows,
+            r"\hline",
+            r"\end{tabular}",
+            "",
+        ]
+    )

@@ -1,0 +1,107 @@
+"""The findings, as plain sentences computed from the results."""
+
+from __future__ import annotations
+
+from coldstart.catalog import EXPLANATION
+from coldstart.report.view import SystemView
+from kt_core.ranges import parse_range
+
+
+def findings(view: SystemView) -> list[tuple[str, str]]:
+    """Each finding's heading and text."""
+    found = [
+        ("Choosing the next skill.", _best(view, view.early)),
+        ("Deciding mastery.", _best(view, view.late) + _agreement(view)),
+    ]
+    if view.leader is not None:
+        found.append(("The cold start.", " ".join(filter(None, [_lead(view), _share(view), _equivalence(view)]))))
+    if view.explains:
+        found.append(("Where the lead comes from.", _explanation(view)))
+    return found
+
+
+def _best(view: SystemView, span: str) -> str:
+    ranking = view.ranking(span)
+    start = f"At opportunities {span},"
+    if not ranking:
+        return f"{start} the data cannot tell: there are no right and wrong answers to compare."
+    best = ranking[0]
+    score = f"AUC {view.figure(best, span).text()}"
+    if not view.figure(best, span).has_interval:
+        return f"{start} the data cannot tell: there are too few students or answers for an interval ({best}: {score})."
+    if not view.figure(best, span).low > 0.5:
+        return f"{start} the data cannot tell any model from chance ({best}: {score})."
+    if len(ranking) == 1:
+        return f"{start} {best} has {score}."
+    level = [other for other in ranking[1:] if not view.lead(best, other, span).excludes_zero]
+    lead = view.lead(best, ranking[1], span).text()
+    if level:
+        return f"{start} the data cannot tell {best} from {' or '.join(level)}: {best} has {score}, and its lead over {ranking[1]} is {lead}."
+    return f"{start} {best} predicts best, with {score}. It leads {ranking[1]} by {lead}."
+
+
+def _agreement(view: SystemView) -> str:
+    best = view.ranking(view.late)[:2]
+    thresholds = view.settings.mastery_thresholds
+    threshold = min(thresholds, key=lambda value: abs(value - 0.8))
+    rows = view.of_pair("mastery", *best, threshold=threshold, metric="same_opportunity") if len(best) == 2 else []
+    if not len(rows):
+        return ""
+    alike = rows["value"].iloc[0]  # type: ignore[call-overload]
+    return f" With mastery declared at P(correct) of {threshold:g}, {best[0]} and {best[1]} decide alike in {alike:.0%} of cases."
+
+
+def holds(view: SystemView, model: str, scope: str = "overall") -> str:
+    """Whether the paper's finding holds: the model is ahead early, and by more than it is later."""
+    change = view.lead_change(model, view.reference, scope)
+    early = view.lead(model, view.reference, view.early, scope)
+    if not (change.has_interval and change.excludes_zero and early.excludes_zero):
+        return "cannot tell"
+    return "yes" if change.value > 0 and early.value > 0 else "no"
+
+
+def _lead(view: SystemView) -> str:
+    model, over = str(view.leader), view.reference
+    early, late = (view.lead(model, over, span) for span in (view.early, view.late))
+    change = view.lead_change(model, over)
+    leads = f"The lead of {model} over {over} is {early.text()} at {view.early} and {late.text()} at {view.late}."
+    if not change.excludes_zero:
+        return f"{leads} The data cannot tell whether it changes with practice."
+    size = change if change.value > 0 else change.negated()
+    return f"{leads} It {'shrinks' if change.value > 0 else 'grows'} with practice, by {size.text()}."
+
+
+def _share(view: SystemView) -> str:
+    low, high = parse_range(view.early)
+    spans = [label for label in view.singles if low <= int(label) <= high]
+    rows = view.of_pair("gap_shares", str(view.leader), view.reference, opportunities=spans)
+    if len(rows) != high - low + 1 or rows["value"].isna().any():
+        return ""
+    return (
+        f"Opportunities {view.early} are {rows['share_of_responses'].sum():.0%} of the responses and give "
+        f"{rows['value'].sum():.0%} of the gap between the two in Brier score."
+    )
+
+
+def _equivalence(view: SystemView) -> str:
+    for row in view.of_pair("equivalence", str(view.leader), view.reference, scope="overall").itertuples():
+        margin = f"{row.margin:g} AUC"
+        return {
+            "equivalent": f"They are equivalent, within {margin}, from opportunity {row.from_opportunity} to {row.through}.",
+            "different": f"At opportunity {row.through} they still differ by more than {margin}.",
+            "undecided": f"Up to opportunity {row.through}, the data cannot show them to be equivalent within {margin}.",
+        }[row.verdict]
+    return ""
+
+
+def _explanation(view: SystemView) -> str:
+    span = view.singles[0] if view.singles else view.early
+    skills, item, both, memory = (view.lead(model, over, span) for model, over, _ in EXPLANATION)
+    gap = view.lead("lr-skills", "lr-item", span)
+    larger = "other skills matter more" if gap.value > 0 else "the item matters more"
+    verdict = f"So {larger}." if gap.excludes_zero else "The data cannot tell which matters more."
+    return (
+        f"At opportunity {span}, a logistic model of the skill's own history gains {skills.text()} AUC from the "
+        f"student's answers on other skills, {item.text()} from item difficulty, and {both.text()} from both. "
+        f"{verdict} DKVMN loses {memory.text()} when each skill's history is kept apart."
+    )

@@ -1,0 +1,93 @@
+"""Results on standard output."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from coldstart.console import show, show_table
+from coldstart.report import tables
+from coldstart.report.findings import findings
+from coldstart.report.view import FINDINGS_METRIC, Figure, SystemView
+from coldstart.results import Results
+from kt_core.settings import Evaluation
+
+if TYPE_CHECKING:
+    from coldstart.compare import Comparison
+
+_WIDTH = 100
+_ROWS_SHOWN = 20
+
+
+def show_results(results: Results) -> None:
+    views = [SystemView(results, system) for system in results.systems]
+    for view in views:
+        if len(views) > 1:
+            show(f"\n=== {view.system} ===")
+        for table in (build(view) for build in (*tables.PAPER, tables.overall)):
+            if "model" in table.frame and "skill" in table.frame:
+                means = table.frame.head(len(view.models)).drop(columns="skill")
+                show_table(f"{table.title}: mean of these skills", means)
+            else:
+                show_table(table.title, table.frame)
+        for heading, text in findings(view):
+            show("\n" + textwrap.fill(f"{heading} {text}", _WIDTH))
+    if len(views) > 1:
+        show_table(*tables.across_systems(views)[1:])
+    verdicts = results.gates
+    if verdicts["gates"]:
+        show_table(f"Gates: {verdicts['status']}", gate_table(verdicts["gates"]).head(_ROWS_SHOWN))
+    _show_drops(pd.DataFrame(verdicts["skills_that_dropped"]))
+    for problem in verdicts["stale"]:
+        show(f"\n{problem}")
+    show(f"\nReport: {results.folder.root / 'report.html'}")
+
+
+def gate_table(gates: list[dict[str, Any]]) -> pd.DataFrame:
+    """Failures first."""
+    rows = [
+        {
+            "verdict": gate["verdict"],
+            "system": gate["system"],
+            "model": gate["model"],
+            "where": f"{gate['skill'] or gate['scope']} at {gate['opportunities']}",
+            "rule": f"{gate['metric']} {gate['rule']} {gate['limit']:g}",
+            "figure or change": Figure(
+                *(float("nan") if gate[key] is None else gate[key] for key in Figure._fields)
+            ).text(),
+            "note": gate["reason"] or "",
+        }
+        for gate in gates
+    ]
+    return pd.DataFrame(sorted(rows, key=lambda row: row["verdict"]))
+
+
+def _show_drops(dropped: pd.DataFrame) -> None:
+    if len(dropped):
+        show_table("Skills whose AUC within fold clearly fell", dropped.head(_ROWS_SHOWN))
+
+
+def show_comparison(comparison: Comparison, settings: Evaluation) -> None:
+    changes = comparison.changes
+    rows = changes[(changes["scope"] == "overall") & changes["metric"].isin([FINDINGS_METRIC, "rmse"])]
+    rows = rows[rows["opportunities"].isin(["1", settings.early, settings.late, "all"])].sort_values(
+        "metric", kind="stable"
+    )
+    pairing = "paired by student" if comparison.is_paired else "not paired, since a run was pruned"
+    show_table(
+        f"Changes over all responses, {pairing}",
+        rows[["system", "model", "metric", "opportunities", "before", "after"]].assign(
+            change=[Figure.of(row).text() for row in rows.itertuples()]
+        ),
+    )
+    _show_drops(comparison.skills_that_dropped)
+    show_table("Shifts in the data", comparison.shifts)
+    drift = comparison.drift.assign(size=comparison.drift["change"].abs()).sort_values("size")
+    if len(drift):
+        summary = drift.groupby(["system", "model", "parameter"], as_index=False).agg(
+            median_change=("change", "median"), largest_change=("change", "last"), on_skill=("skill", "last")
+        )
+        show_table("Parameter drift", summary)
+    show("\nWhat differs\n" + "\n".join(f"- {line}" for line in comparison.differences or ["nothing"]))

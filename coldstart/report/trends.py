@@ -1,0 +1,32 @@
+"""The table and page of trends across runs."""
+
+from __future__ import annotations
+
+from coldstart import console
+from coldstart.history import History
+from coldstart.report import charts
+from coldstart.report.exports import to_csv
+from coldstart.report.page import render
+from coldstart.report.tables import Table
+
+
+def publish_history(history: History) -> None:
+    rows = history.table()
+    scored = rows.dropna(subset="model")
+    models = list(scored["model"].unique())
+    styles = charts.Palette(models).encodings(models)
+    x = {"type": "temporal", "title": "End of window", "scale": {"type": "utc"}}
+    specs = [
+        charts.curves(own.assign(x=own["date"]), styles, f"{system}: opportunities {span}", x, "AUC within fold")
+        for (system, span), own in scored.groupby(["system", "opportunities"])
+    ]
+    shown = rows.assign(date=rows["date"].dt.strftime("%Y-%m-%d %H:%M"))
+    table = Table("history", "AUC within fold over all responses, by run", shown)
+    data = [{"charts": dict(enumerate(specs))}]
+    page = render("history.html", table=table._replace(frame=shown[::-1]), data=data, problems=history.problems)
+    (history.folder / "history.html").write_text(page)
+    (history.folder / "history.csv").write_text(to_csv(shown))
+    console.show_table(table.title, shown)
+    for problem in history.problems:
+        console.say(f"Left out: {problem}")
+    console.show(f"\nPage: {history.folder / 'history.html'}")

@@ -1,0 +1,1 @@
+"""The stages of a run. Each checks its input, reuses what is finished, and records what it made."""

@@ -1,0 +1,42 @@
+"""Choosing among a model's settings on validation students, inside each fold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kt_ray.models.base import Model, Prediction, Weights, split_off_validation
+from kt_ray.models.fitted import fit
+from kt_ray.models.histories import Histories
+
+_VALIDATION_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Tuned(Model):
+    """The candidate with the least validation log loss, fitted again on all the training students."""
+
+    candidates: tuple[Model, ...]
+
+    @property
+    def per_skill(self) -> bool:  # type: ignore[override]
+        return self.candidates[0].per_skill
+
+    @property
+    def uses_gpu(self) -> bool:  # type: ignore[override]
+        return self.candidates[0].uses_gpu
+
+    def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
+        learning, validation = split_off_validation(train, _VALIDATION_SHARE, rng)
+        seed = rng.integers(2**63)
+        losses = []
+        for candidate in self.candidates:
+            p = fit(candidate, learning, np.random.default_rng(seed)).predict(validation).p
+            chance = np.where(validation.correct, p, 1 - p)
+            losses.append(-np.nansum(np.log(np.maximum(chance, 1e-15))))
+        best = int(np.argmin(losses))
+        return {**self.candidates[best].fit(train, rng), "candidate": np.array(float(best))}
+
+    def predict(self, weights: Weights, data: Histories) -> Prediction:
+        return self.candidates[int(weights["candidate"])].predict(weights, data)

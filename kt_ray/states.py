@@ -1,0 +1,56 @@
+"""Each student's present state on each skill, after their latest answer."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kt_ray import saving
+from kt_ray.plan import Task
+from kt_ray.shards import HISTORY_COLUMNS, shards
+from kt_ray.task import predict_table
+
+_AFTER_EVERYTHING = np.iinfo(np.int32).max
+
+
+def write_states(task: Task) -> None:
+    """Ask the saved model about one more response, with every skill that the student has practised.
+
+    A model predicts all of a response's rows before it sees the answer, so the made-up answer plays no part.
+    """
+    assert task.saved is not None
+    fits = saving.load(task, task.saved)
+    columns = [*HISTORY_COLUMNS, "opportunity"]
+    for number, shard in enumerate(shards(task.responses, task.system, task.skills, task.folds, columns)):
+        practised = shard.group_by(["student", "skill", "fold"]).aggregate(
+            [("opportunity", "max"), ("timestamp", "max")]
+        )
+        latest = shard.group_by("student").aggregate([("timestamp", "max")])
+        next_response = {
+            **{name: practised[name] for name in ("student", "skill", "fold")},
+            "position": pa.repeat(_AFTER_EVERYTHING, len(practised)),
+            "item": pa.nulls(len(practised)),
+            "timestamp": latest["timestamp_max"].take(pc.index_in(practised["student"], latest["student"])),
+            "correct": pa.repeat(0, len(practised)),
+            "opportunity": pc.add(practised["opportunity_max"], 1),
+        }
+        extended = pa.concat_tables(
+            [shard, pa.table(next_response).select(shard.column_names).cast(_nullable(shard))],
+            promote_options="default",
+        )
+        made = predict_table(task, fits, extended).slice(len(shard))
+        states = {
+            "system": pa.repeat(task.system, len(made)),
+            **{name: made[name] for name in ("student", "skill", "model", "p_mastered")},
+            "p_next": made["p"],
+            "opportunities": practised["opportunity_max"],
+            "last_practised": practised["timestamp_max"],
+            "fallback": made["fallback"],
+        }
+        task.run.prediction_file(task.name, f"{task.part}.{number:05}").write_table(pa.table(states))
+    task.receipt.write_json({})
+
+
+def _nullable(table: pa.Table) -> pa.Schema:
+    return pa.schema([field.with_nullable(True) for field in table.schema])

@@ -1,0 +1,231 @@
+"""Exact metrics for every stratum, and their covariances between models, clustered by student.
+
+The first pass ranks predictions bucket by bucket; the buckets' totals give every point estimate. The second
+regroups the ranked rows by student and sums their influences. Influences add, so the same pass serves any
+figure that is a mean of strata, or a difference of two such means.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pyspark import StorageLevel
+from pyspark.sql import DataFrame
+
+from kt_core.ranges import parse_range
+from kt_spark.evaluation import blocks, kernels
+from kt_spark.evaluation.buckets import ROW, Buckets
+from kt_spark.evaluation.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
+from kt_spark.evaluation.kernels import AUC, AUC_WITHIN_FOLD, BRIER, N_METRICS, RMSE
+from kt_spark.session import configured, partitions_for
+
+Array = NDArray[Any]
+
+BUCKET_ROWS = 500_000
+_ROWS_PER_PARTITION = 3_000_000
+_BYTES_TO_DRIVER = 1 << 30
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Row unit * n_ranges + range is a stratum. The derived figures follow the strata."""
+
+    n_strata: int
+    value: Array  # (row, model, metric); NaN where undefined.
+    products: Array  # (row, pair of models, metric): the sum over students of the product of influences.
+    responses: Array
+    students: Array
+    few_students: Array
+    few_of_one_answer: Array
+
+    def of_model(self, rows: Array, model: int, baseline: int | None = None) -> tuple[Array, Array]:
+        """Values and standard errors (row, metric) of a model, or of its lead over an earlier one."""
+
+        def product(i: int, j: int) -> Array:
+            return self.products[rows, i * (i + 1) // 2 + j]
+
+        value, variance = self.value[rows, model], product(model, model)
+        if baseline is not None:
+            value = value - self.value[rows, baseline]
+            variance = variance + product(baseline, baseline) - 2 * product(model, baseline)
+        n = self.students[rows, None]
+        return value, np.sqrt(np.maximum(variance, 0) * n / np.maximum(n - 1, 1))
+
+
+def estimate(rows: DataFrame, buckets: Buckets, ranges: Sequence[str], members: pd.DataFrame) -> Estimates:
+    """`members` defines the derived figures, in columns figure (from 0), sign and stratum.
+
+    A figure is the mean of its strata with sign 1, less the mean of any with sign -1. A mean is over the
+    strata where the metric is defined.
+    """
+    spark = rows.sparkSession
+    ranges_of = _ranges_of_classes(ranges)
+    ranked_type = np.dtype([("row", ROW), ("places", "u4", (ranges_of.shape[1], 2))])
+    totals_type = np.dtype(
+        [
+            ("bucket", "i8"),
+            ("counts", "i4", (len(ranges), buckets.n_folds, 2)),
+            ("sums", "f8", (len(ranges), N_METRICS)),
+        ]
+    )
+    n_destinations = buckets.n_destinations
+
+    def rank(destinations: Iterator[blocks.Records]) -> Iterator[blocks.Block]:
+        waiting = []
+        for records in destinations:
+            ranked, totals = _rank(records, ranges_of, ranked_type, totals_type)
+            waiting.append(ranked)
+            yield blocks.TO_DRIVER, totals
+        ranked = blocks.joined(waiting, ranked_type)
+        yield from blocks.split(ranked, ranked["row"]["student"] % n_destinations)
+
+    partitions = partitions_for(spark, buckets.n_rows, _ROWS_PER_PARTITION)
+    ranked = blocks.deliver(buckets.send(rows, len(ranges_of) - 1), partitions, ROW, rank)
+    ranked.persist(StorageLevel.DISK_ONLY)
+    try:
+        known, value = _summarise(blocks.collect(ranked, totals_type), buckets, ranges_of, members)
+        products, students = _sum_influences(ranked, ranked_type, known, len(value))
+    finally:
+        ranked.unpersist()
+    return _with_sizes(value, products, students, known.counts[:, -1], members)
+
+
+def _ranges_of_classes(ranges: Sequence[str]) -> Array:
+    """(opportunity, k): the ranges that each opportunity lies in. The last row serves all later ones."""
+    limits = [parse_range(label) for label in ranges]
+    last_class = int(max(end for pair in limits for end in pair if end < np.inf)) + 1
+    lists = [[r for r, (low, high) in enumerate(limits) if low <= n <= high] for n in range(last_class + 1)]
+    width = max(map(len, lists))
+    return np.array([found + [-1] * (width - len(found)) for found in lists], dtype=np.int64)
+
+
+def _rank(records: Array, ranges_of: Array, ranked_type: np.dtype, totals_type: np.dtype) -> tuple[Array, Array]:
+    # Probabilities sort as their bits do. With the answer as last key, sums do not depend on arrival order.
+    order = np.argsort(records["p"].view(np.int64) * 2 + records["correct"])
+    bucket = (records["bucket"] - records["bucket"].min()).take(order)
+    order = order.take(np.argsort(bucket.astype(np.min_scalar_type(bucket.max())), kind="stable"))
+    ranked = np.zeros(records.size, ranked_type)
+    ranked["row"] = rows = blocks.take(records, order)
+    present = rows["bucket"][np.flatnonzero(np.diff(rows["bucket"], prepend=-1))]
+    totals = np.zeros(present.size, totals_type)
+    totals["bucket"] = present
+    kernels.rank(rows, ranges_of, ranked["places"], totals["counts"], totals["sums"])
+    return ranked, totals
+
+
+def _summarise(totals: Array, buckets: Buckets, ranges_of: Array, members: pd.DataFrame) -> tuple[kernels.Known, Array]:
+    """What the second pass needs, and the value of every stratum and figure."""
+    cell, first, n_models = buckets.cell, buckets.first_bucket[:-1], buckets.n_models
+    counts = np.zeros((cell.size, *totals["counts"].shape[1:]), np.int64)
+    sums = np.zeros((cell.size, *totals["sums"].shape[1:]))
+    counts[totals["bucket"]], sums[totals["bucket"]] = totals["counts"], totals["sums"]
+    counts = np.concatenate([counts, counts.sum(axis=2, keepdims=True)], axis=2)
+    before = np.cumsum(counts, axis=0) - counts
+    upper = np.flatnonzero(np.arange(cell.size) != first[cell])
+    below = (before[upper] - before[first[cell[upper]]]).astype(np.float64)
+    # A right answer outranks every wrong one in a lower bucket.
+    across = 2 * counts[upper][..., 1] * below[..., 0]
+    sums[upper, :, AUC] += across[..., -1]
+    sums[upper, :, AUC_WITHIN_FOLD] += across[..., :-1].sum(axis=-1)
+
+    n_ranges = counts.shape[1]
+    sums = np.add.reduceat(sums, first).reshape(-1, n_models, n_ranges, N_METRICS).swapaxes(1, 2)
+    counts = np.add.reduceat(counts, first)[::n_models].reshape(-1, *counts.shape[2:]).astype(np.float64)
+    pairs = counts.prod(axis=2)
+    sizes = np.stack([pairs[:, -1], pairs[:, :-1].sum(axis=1), counts[:, -1].sum(axis=1)], axis=1)
+    divisor = np.concatenate([2 * sizes[:, :2], np.repeat(sizes[:, 2:], N_METRICS - 2, axis=1)], axis=1)
+    with np.errstate(invalid="ignore"):
+        value = sums.reshape(-1, n_models, N_METRICS) / divisor[:, None]
+    value[..., RMSE] = np.sqrt(value[..., BRIER])
+
+    members = members.sort_values("stratum", kind="stable")
+    stratum = members["stratum"].to_numpy(np.int64)
+    derived, weights = _derive(value, members)
+    below_row = np.zeros(cell.size, np.int64)
+    below_row[upper] = 1 + np.arange(upper.size)
+    known = kernels.Known(
+        ranges_of=ranges_of,
+        unit=cell // n_models,
+        model=cell % n_models,
+        below_row=below_row,
+        below=np.concatenate([np.zeros((1, *below.shape[1:])), below]),
+        counts=counts,
+        scale=np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0),
+        value=np.ascontiguousarray(np.nan_to_num(value)),
+        first_entry=np.searchsorted(stratum, np.arange(len(value) + 1)),
+        figure=members["figure"].to_numpy(np.int64, copy=True),
+        weights=weights,
+    )
+    return known, np.concatenate([value, derived])
+
+
+def _sum_by_side(members: pd.DataFrame, values: Array) -> Array:
+    """(figure, side, ...): the sum of `values` (member, ...) on each figure's plus and minus side."""
+    total = np.zeros((members["figure"].max() + 1 if len(members) else 0, 2, *values.shape[1:]))
+    np.add.at(total, _side(members), values)
+    return total
+
+
+def _side(members: pd.DataFrame) -> tuple[Array, Array]:
+    return members["figure"].to_numpy(np.int64), (members["sign"] < 0).to_numpy(np.int64)
+
+
+def _derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
+    """The figures' values (figure, model, metric), and each member's weight in its figure (member, metric)."""
+    own = value[members["stratum"].to_numpy(np.int64)]
+    defined = ~np.isnan(own[:, 0])
+    n_defined = _sum_by_side(members, defined)
+    weights = members["sign"].to_numpy()[:, None] * defined / np.maximum(n_defined[_side(members)], 1)
+    derived = _sum_by_side(members, weights[:, None] * np.nan_to_num(own)).sum(axis=1)
+    has_side = _sum_by_side(members, np.ones((len(members), 1))) > 0
+    undefined = (has_side & (n_defined == 0)).any(axis=1)
+    return np.where(undefined[:, None], np.nan, derived), np.ascontiguousarray(weights, dtype=np.float64)
+
+
+def _sum_influences(ranked: DataFrame, ranked_type: np.dtype, known: kernels.Known, n_rows: int) -> tuple[Array, Array]:
+    spark, n_models = ranked.sparkSession, known.value.shape[1]
+    sum_type = np.dtype([("students", "i8"), ("products", "f8", (n_models * (n_models + 1) // 2, N_METRICS))])
+
+    def add(destinations: Iterator[blocks.Records]) -> Iterator[blocks.Block]:
+        products, students = np.zeros((n_rows, *sum_type["products"].shape)), np.zeros(n_rows, np.int64)
+        for records in destinations:
+            student = pd.factorize(records["row"]["student"], sort=True)[0]
+            order = np.argsort(student << 32 | records["row"]["bucket"], kind="stable")
+            records = blocks.take(records, order)
+            kernels.add_influences(records["row"], records["places"], known, products, students)
+        sums = np.empty(n_rows, sum_type)
+        sums["students"], sums["products"] = students, products
+        yield blocks.TO_DRIVER, sums
+
+    # Every partition sends the driver a full set of sums, so there are few, and each takes many blocks.
+    partitions = max(
+        2, min(2 * spark.sparkContext.defaultParallelism, _BYTES_TO_DRIVER // (n_rows * sum_type.itemsize))
+    )
+    with configured(spark, {"spark.sql.execution.arrow.maxRecordsPerBatch": "64"}):
+        sums = blocks.collect(blocks.deliver(ranked, partitions, ranked_type, add), sum_type).reshape(-1, n_rows)
+    return sums["products"].sum(axis=0), sums["students"].sum(axis=0)
+
+
+def _with_sizes(value: Array, products: Array, students: Array, answers: Array, members: pd.DataFrame) -> Estimates:
+    """A derived figure is thin if either of its sides is."""
+    n_strata = len(answers)
+    stratum = members["stratum"].to_numpy(np.int64)
+    has_side = _sum_by_side(members, np.ones(len(members))) > 0
+    side_answers = _sum_by_side(members, answers[stratum])
+    few_students = students < MIN_STUDENTS
+    few_students[n_strata:] |= (has_side & (_sum_by_side(members, students[stratum]) < MIN_STUDENTS)).any(axis=1)
+    few_in_figure = (has_side & (side_answers.min(axis=2, initial=np.inf) < MIN_EACH_ANSWER)).any(axis=1)
+    return Estimates(
+        n_strata,
+        value,
+        products,
+        np.concatenate([answers.sum(axis=1), side_answers.sum(axis=(1, 2))]).astype(np.int64),
+        students,
+        few_students,
+        np.concatenate([answers.min(axis=1) < MIN_EACH_ANSWER, few_in_figure]),
+    )

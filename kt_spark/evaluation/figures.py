@@ -1,0 +1,123 @@
+"""Which figures a run reports, and the tables that they go in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from kt_core.schemas import METRICS
+from kt_spark.evaluation import intervals
+from kt_spark.evaluation.estimator import Estimates
+from kt_spark.evaluation.units import GROUP, OVERALL, SKILL
+
+SCOPE = ["system", "scope", "skill"]
+_SHARES = ("auc", "auc_within_fold", "accuracy", "base_rate")
+# Up to this many groups, every pair gets a gap. With more, each is set against the largest.
+_ALL_PAIRS_UP_TO = 10
+
+
+class Figures:
+    """Collects derived figures for `estimate`, and remembers the rows of its result that each set has."""
+
+    def __init__(self, units: pd.DataFrame, ranges: Sequence[str]) -> None:
+        self._n_strata = len(units) * len(ranges)
+        self._members: list[pd.DataFrame] = []
+        self._n_figures = 0
+        self.strata = units.drop(columns="responses").assign(unit=np.arange(len(units)))
+        self.strata = self.strata.merge(pd.DataFrame({"opportunities": ranges}), how="cross")
+        self.strata["stratum"] = self.strata["row"] = np.arange(self._n_strata)
+
+    def add(self, members: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+        """One figure for each value of `by` among these strata, which have a `sign`: its labels and `row`."""
+        figure = members.groupby(by, sort=False, dropna=False).ngroup() + self._n_figures
+        members = members.assign(figure=figure, row=figure + self._n_strata)
+        self._members.append(members[["figure", "sign", "stratum"]])
+        self._n_figures += figure.nunique()
+        return members.drop_duplicates("row")[[*by, "row"]]
+
+    def members(self) -> pd.DataFrame:
+        return pd.concat(self._members, ignore_index=True)
+
+
+def top_skills(units: pd.DataFrame, n: int) -> pd.DataFrame:
+    """Each system's skills with most responses; among equals, the first by name."""
+    skills = units[units["kind"] == SKILL].sort_values(["responses", "name"], ascending=[False, True])
+    return skills.groupby("system").head(n)[["system", "name"]]
+
+
+def scopes(strata: pd.DataFrame, top: pd.DataFrame) -> pd.DataFrame:
+    """The strata behind each scope, labelled by SCOPE."""
+    skills = strata[strata["kind"] == SKILL]
+    parts = [
+        strata[strata["kind"] == OVERALL].assign(scope="overall"),
+        skills.merge(top, on=["system", "name"]).assign(scope="top_skills"),
+        skills.assign(scope="all_skills"),
+        skills.assign(scope="skill", skill=skills["name"]),
+    ]
+    return pd.concat(parts, ignore_index=True).assign(sign=1)
+
+
+def group_gaps(strata: pd.DataFrame, units: pd.DataFrame) -> pd.DataFrame:
+    """The strata of each gap between groups, with `group`, `versus` and `sign`."""
+    groups = units[units["kind"].str.startswith(GROUP)].sort_values(["responses", "name"], ascending=[False, True])
+    pairs = []
+    for (system, kind), names in groups.groupby(["system", "kind"])["name"]:
+        every = combinations(names, 2) if len(names) <= _ALL_PAIRS_UP_TO else ((names.iloc[0], n) for n in names[1:])
+        pairs += [(system, kind, group, versus) for versus, group in every]
+    gaps = pd.DataFrame(pairs, columns=["system", "kind", "group", "versus"], dtype=str)
+    sides = [gaps.assign(name=gaps["group"], sign=1), gaps.assign(name=gaps["versus"], sign=-1)]
+    return pd.concat(sides).merge(strata, on=["system", "kind", "name"])
+
+
+def tabulate(
+    estimates: Estimates,
+    labels: pd.DataFrame,
+    models: Sequence[str],
+    between_models: bool = False,
+    is_contrast: bool = False,
+) -> pd.DataFrame:
+    """One row per labelled figure that has responses, per model (or later model less earlier), per metric."""
+    labels = labels[estimates.responses[labels["row"].to_numpy(np.int64)] > 0]
+    rows = labels["row"].to_numpy(np.int64)
+    subjects: list[tuple[int, int | None]] = [(m, None) for m in range(len(models))]
+    if between_models:
+        subjects = [(m, baseline) for m in range(len(models)) for baseline in range(m)]
+    value, se = np.empty((2, len(subjects), rows.size, len(METRICS)))
+    for i, subject in enumerate(subjects):
+        value[i], se[i] = estimates.of_model(rows, *subject)
+    note = np.select(
+        [np.isnan(value), estimates.few_students[rows, None], estimates.few_of_one_answer[rows, None]],
+        [0, 1, 2],
+        -1,
+    )
+    se[note >= 0] = np.nan
+    is_plain = not (between_models or is_contrast)
+    low, high = intervals.interval(
+        value, se, estimates.students[rows, None], np.isin(list(METRICS), _SHARES) & is_plain
+    )
+    if is_plain:
+        low = np.maximum(low, [metric.lowest for metric in METRICS.values()])
+        high = np.minimum(high, [metric.highest for metric in METRICS.values()])
+
+    subject, row, metric = np.indices(value.shape, dtype=np.int32).reshape(3, -1)
+    names = {"model": [m for m, _ in subjects]} | ({"baseline": [b for _, b in subjects]} if between_models else {})
+    text = {name: pd.Categorical(labels[name].astype("str")).take(row) for name in labels.columns.drop("row")}
+    notes = [intervals.UNDEFINED, intervals.FEW_STUDENTS, intervals.FEW_OF_ONE_ANSWER]
+    return pd.DataFrame(
+        {
+            "system": text.pop("system"),
+            **{name: pd.Categorical.from_codes(np.array(codes, int)[subject], models) for name, codes in names.items()},
+            **text,
+            "metric": pd.Categorical.from_codes(metric, list(METRICS)),
+            "value": value.ravel(),
+            "low": low.ravel(),
+            "high": high.ravel(),
+            "se": se.ravel(),
+            "responses": estimates.responses[rows][row],
+            "students": estimates.students[rows][row],
+            "note": pd.Categorical.from_codes(note.ravel(), notes),
+        }
+    )
