@@ -11,7 +11,6 @@ from coldstart.engines import Engines
 from coldstart.gates import FIGURE, clear_drops
 from coldstart.results import Results
 from coldstart.run_state import differences
-from coldstart.stages.evaluate import n_predictions, predictions_of
 from kt_core.errors import RunFolderError
 from kt_core.settings import Settings
 from kt_spark.evaluation import changes as paired
@@ -55,9 +54,8 @@ def changes_between(before: Results, after: Results, engines: Engines) -> pd.Dat
         raise RunFolderError(f"{before!r} and {after!r} share no model or no system, so they cannot be compared.")
     both = before.metrics.merge(after.metrics, on=FIGURE, suffixes=("_before", "_after"))
     if _can_pair(before, after):
-        spark = engines.spark(n_predictions(before.manifest) + n_predictions(after.manifest))
-        sides = (predictions_of(spark, run.folder, run.manifest, models) for run in (before, after))
-        changes = paired.changes(next(sides), next(sides), after.evaluation)
+        sides = (before.folder.predictions, after.folder.predictions)
+        changes = paired.changes(engines.spark(), *sides, models, after.evaluation)
         changes = changes.astype(dict.fromkeys([*FIGURE, "note"], "str"))
     else:
         changes = both[FIGURE].assign(

@@ -16,7 +16,7 @@ from kt_core.shipping import copy_packages
 from kt_ray import cluster
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+    from pyspark import SparkContext
 
     from kt_ray.plan import Task
 
@@ -28,7 +28,6 @@ class Engines:
         self._settings = settings
         self._cleanup = ExitStack()
         self._ray_cleanup = self._cleanup.enter_context(ExitStack())
-        self._spark: SparkSession | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -39,31 +38,23 @@ class Engines:
                 # These ask the JVM for their text, so it is taken while there still is one.
                 raise RuntimeError(f"Spark failed: {error}").with_traceback(error.__traceback__) from None
 
-    def spark(self, rows: int = 0, and_ray: bool = False) -> SparkSession:
-        """`rows` is roughly the size of the work. With `and_ray`, embedded Ray starts meanwhile."""
-        if self._spark is not None:
-            return self._spark
+    def spark(self, and_ray: bool = False) -> SparkContext:
+        """With `and_ray`, embedded Ray starts meanwhile."""
         from kt_spark import session
 
-        settings = self._settings.spark
-        if not session.is_given():
-            session.check_java()
-            # Ray's start swaps HOME for a moment, and the JVM may be launched in that moment.
-            home = {"spark.executorEnv.HOME": str(Path.home())}
-            settings = settings.model_copy(update={"config": home | settings.config})
+        if session.is_given():
+            return session.borrow()
+        session.check_java()
+        # Ray's start swaps HOME for a moment, and the JVM may be launched in that moment.
+        home = {"spark.executorEnv.HOME": str(Path.home())}
+        settings = self._settings.spark.model_copy(update={"config": home | self._settings.spark.config})
         scratch = _scratch(self._cleanup)
-        if not session.is_given():
-            self._cleanup.callback(session.stop_embedded)
-        if and_ray and self._settings.ray.address is None:
-            with ThreadPoolExecutor(1) as beside:
-                starting = beside.submit(session.start, settings, rows, scratch)
+        self._cleanup.callback(session.stop_embedded)
+        with ThreadPoolExecutor(1) as beside:
+            starting = beside.submit(session.start_embedded, settings, scratch)
+            if and_ray and self._settings.ray.address is None:
                 self.start_ray()
-                spark = starting.result()
-        else:
-            spark = session.start(settings, rows, scratch)
-        session.ship_code(spark)
-        self._spark = self._cleanup.enter_context(session.configured(spark))
-        return self._spark
+            return starting.result()
 
     def start_ray(self, packages: Sequence[str] = ("kt_core", "kt_ray")) -> None:
         if cluster.is_given():

@@ -15,7 +15,7 @@ from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
 from kt_core.settings import Settings
 from kt_spark.evaluation.intervals import MIN_STUDENTS
 from kt_spark.examine import examine
-from kt_spark.prepare import preview_census
+from kt_spark.prepare import census
 
 _SKILLS_NAMED = 10
 
@@ -25,21 +25,16 @@ def inspect_logs(settings: Settings) -> dict[str, Any]:
     study = study_of(settings, Window.resolve(settings), None)
     with Engines(settings) as engines:
         sources = open_sources(settings, study, None, engines.spark)
-        spark = engines.spark(sum(source.rough_rows for source in sources.values()))
-        logs, previews = {}, {}
-        for name, source in sources.items():
-            logs[name] = examine(spark, name, source, study)
-            previews[name] = preview_census(spark, logs[name], study)
-            logs[name].rows.unpersist()
+        logs = {name: examine(engines.spark(), name, source, study) for name, source in sources.items()}
+        counted = pd.concat(census(log, log.items) for log in logs.values())
     facts = describe_logs(logs)
     for name, system in facts["systems"].items():
-        census, n_items = previews[system["input"]]
-        counts = census.to_pandas().query("system == @name")
+        counts, items = counted[counted["system"] == name], logs[system["input"]].items
         reached = counts.pivot_table("responses", "skill", "opportunity", "sum", fill_value=0)
         reached = reached.reindex(columns=range(1, LAST_FALLBACK_OPPORTUNITY + 1), fill_value=0)
         system |= {
             "skills": len(reached),
-            "items": n_items.get(name, 0),
+            "items": int((items["system"] == name).sum()),
             "attrition": reached.sum().astype(int).tolist(),
             "thin_skills": reached.index[reached[3] < MIN_STUDENTS].tolist(),
         }

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from pyarrow import fs
 
 from kt_core.errors import RunFolderError
 from kt_core.lock import LOCK
+from kt_core.schemas import LOGGED
 from kt_core.storage import Location
 
 FORMAT_VERSION = 1
@@ -58,12 +64,12 @@ class RunFolder:
     @property
     def census(self) -> Location:
         """Responses and right answers by system, skill, fold and opportunity: plans fits, gives fallbacks."""
-        return self.models / "_census.parquet"
+        return self.models / "census.parquet"
 
     @property
     def item_folds(self) -> Location:
         """Each item, and the one fold that holds all its responses, if there is one."""
-        return self.models / "_items"
+        return self.models / "items.parquet"
 
     def model(self, name: str) -> Location:
         return self.models / file_name(name)
@@ -86,6 +92,20 @@ class RunFolder:
             return location.read_table(**options)
         except (OSError, pa.ArrowException) as error:
             raise damaged(location, error) from None
+
+    @staticmethod
+    def write_student_rows(location: Location, tables: Iterable[pa.Table]) -> None:
+        """One file of `responses` or `predictions`; none if there are no tables."""
+        with ExitStack() as stack:
+            writer = None
+            for table in tables:
+                if writer is None:
+                    repeating = [name for name in table.column_names if name not in ("response_id", "timestamp")]
+                    options = {"use_dictionary": repeating, "write_statistics": ["system", "skill", "model"]}
+                    stream = stack.enter_context(location.writing())
+                    writer = stack.enter_context(pq.ParquetWriter(stream, table.schema, **options))
+                # Small groups let a task that fits a few skills skip the rest of a file of responses.
+                writer.write_table(table, row_group_size=500_000 if "model" in table.column_names else 32_768)
 
     def check_usable(self) -> Manifest | None:
         """The manifest of the run that is here, or None if nothing is. Anything else is refused."""
@@ -145,3 +165,22 @@ def new_file(path: str, overwrite: bool) -> Location:
     if target.exists() and not (overwrite and target.info().is_file):
         raise RunFolderError(f"{target} exists. Pass --overwrite to replace a file, or choose another --out.")
     return target
+
+
+def prediction_rows(
+    responses: pa.Table,
+    model: str,
+    p: NDArray[np.float64],
+    p_mastered: NDArray[np.float64] | None = None,
+    fallback: NDArray[np.bool_] | None = None,
+) -> pa.Table:
+    """Rows of `responses` as rows of `predictions`. NaN becomes null."""
+    n = len(responses)
+    kept = {name: responses[name] for name in responses.column_names if not name.startswith(LOGGED)}
+    predicted = {
+        "model": pa.repeat(model, n),
+        "p": pa.array(p, from_pandas=True),
+        "p_mastered": pa.nulls(n, pa.float64()) if p_mastered is None else pa.array(p_mastered, from_pandas=True),
+        "fallback": pa.repeat(False, n) if fallback is None else pa.array(fallback),
+    }
+    return pa.table(kept | predicted)

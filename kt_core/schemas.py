@@ -2,25 +2,11 @@
 
 from typing import NamedTuple
 
-# Name -> Spark SQL type. A run's group columns and logged predictions follow these.
-RESPONSES = {
-    "system": "string",
-    "student": "string",
-    "response_id": "string",
-    "position": "int",
-    "timestamp": "timestamp",
-    "item": "string",
-    "skill": "string",
-    "opportunity": "int",
-    "correct": "int",
-    "fold": "int",
-    "skills_on_response": "int",
-    "rights_before": "int",
-    "item_seen": "boolean",
-    "scored": "boolean",
-}
-PREDICTED = {"model": "string", "p": "double", "p_mastered": "double", "fallback": "boolean"}
-PREDICTIONS = {**RESPONSES, **PREDICTED}
+# The columns of `predictions`, which a group column may not be named after. `responses` lacks the last four.
+PREDICTIONS = (
+    *("system", "student", "response_id", "position", "timestamp", "item", "skill", "opportunity", "correct"),
+    *("fold", "item_seen", "scored", "model", "p", "p_mastered", "fallback"),
+)
 
 # The prefix of a column of `responses` that holds predictions logged with the answers.
 LOGGED = "logged_p_"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import codecs
-import re
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from kt_core.ranges import parse_range
-from kt_core.schemas import METRICS, PREDICTIONS
+from kt_core.schemas import LOGGED, METRICS, PREDICTIONS
 
 DEFAULT_SYSTEM = "default"
 
@@ -53,7 +52,7 @@ def _known_metric(name: str) -> str:
 
 
 def _usable_group(name: str) -> str:
-    if not re.fullmatch(r"[^`]+", name) or name.lower() in PREDICTIONS:
+    if name.lower() in PREDICTIONS or name.startswith(LOGGED):
         raise ValueError("the run folder has a column of this name already; rename the log's column")
     return name
 
@@ -170,7 +169,7 @@ class Spark(Section):
     """Applies to embedded Spark only: under spark-submit, use its own flags."""
 
     cores: Positive | None = None
-    memory: Annotated[str, Field(pattern=r"^\d+[mg]$")] = "4g"
+    memory: Annotated[str, Field(pattern=r"^\d+[mg]$")] = "2g"
     config: dict[str, str] = {}
 
 

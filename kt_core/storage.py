@@ -70,11 +70,6 @@ class Location:
     def is_local(self) -> bool:
         return not self.prefix
 
-    @property
-    def for_spark(self) -> str:
-        """Hadoop calls S3 `s3a`, and would look for a bare path on the cluster's default file system."""
-        return f"file:{self.path}" if self.is_local else re.sub(r"^s3:", "s3a:", str(self))
-
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from numpy.typing import NDArray
 
+from kt_core.hashing import hash_text
 from kt_core.storage import Location
 
 HISTORY_COLUMNS = ("student", "position", "skill", "item", "timestamp", "correct", "fold")
 _ROWS_PER_SHARD = 500_000
+_NOT_A_FOLD_SEED = 1 << 32
 
 
 def shards(
@@ -42,6 +43,4 @@ def shards(
 
 def draws(students: pa.ChunkedArray, seed: int) -> NDArray[np.float64]:
     """A number between 0 and 1 for each row, the same for a student wherever they appear."""
-    encoded = students.combine_chunks().dictionary_encode()
-    hashes = pd.util.hash_array(encoded.dictionary.to_numpy(zero_copy_only=False), hash_key=f"{seed:016}")
-    return np.asarray((hashes / 2.0**64)[encoded.indices.to_numpy()])
+    return np.asarray(hash_text(students, seed + _NOT_A_FOLD_SEED) / 2.0**64)

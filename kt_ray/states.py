@@ -36,8 +36,7 @@ def write_states(task: Task) -> None:
             "opportunity": pc.add(practised["opportunity_max"], 1),
         }
         extended = pa.concat_tables(
-            [shard, pa.table(next_response).select(shard.column_names).cast(_nullable(shard))],
-            promote_options="default",
+            [shard, pa.table(next_response).select(shard.column_names).cast(shard.schema)],
         )
         made = predict_table(task, fits, extended).slice(len(shard))
         states = {
@@ -50,7 +49,3 @@ def write_states(task: Task) -> None:
         }
         task.run.prediction_file(task.name, f"{task.part}.{number:05}").write_table(pa.table(states))
     task.receipt.write_json({})
-
-
-def _nullable(table: pa.Table) -> pa.Schema:
-    return pa.schema([field.with_nullable(True) for field in table.schema])

@@ -5,16 +5,14 @@ from __future__ import annotations
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from kt_core.schemas import LOGGED
+from kt_core.run_folder import prediction_rows
 from kt_ray import saving
 from kt_ray.models.fitted import fit
 from kt_ray.models.histories import Histories
@@ -99,32 +97,22 @@ def predict_table(task: Task, fits: saving.Fits, table: pa.Table) -> pa.Table:
     fallback = np.isnan(p)
     opportunity = np.minimum(table["opportunity"].to_numpy()[fallback], task.fallback.shape[1])
     p[fallback] = task.fallback[folds[fallback], opportunity - 1]
-    predicted = {
-        "model": pa.repeat(task.name, len(table)),
-        "p": pa.array(p),
-        "p_mastered": pa.array(mastered, from_pandas=True),
-        "fallback": pa.array(fallback),
-    }
-    kept = {name: table[name] for name in table.column_names if not name.startswith(LOGGED)}
-    return pa.table(kept | predicted)
+    return prediction_rows(table, task.name, p, mastered, fallback)
 
 
 def _write_predictions(task: Task, fits: saving.Fits) -> dict[str, int]:
     counts = {"rows": 0, "fallback": 0, "with_state": 0}
-    with ExitStack() as stack:
-        writer = None
+
+    def scored() -> Iterator[pa.Table]:
         for shard in shards(task.responses, task.system, task.skills, None if task.skills else task.folds):
             predicted = predict_table(task, fits, shard)
             if not pc.all(predicted["scored"]).as_py():
                 predicted = predicted.filter(predicted["scored"])
-            if writer is None:
-                stream = stack.enter_context(task.run.prediction_file(task.name, task.part).writing())
-                repeating = [name for name in predicted.column_names if name not in ("response_id", "timestamp")]
-                writer = stack.enter_context(
-                    pq.ParquetWriter(stream, predicted.schema, use_dictionary=repeating, write_statistics=["model"])
-                )
-            writer.write_table(predicted, row_group_size=250_000)
             counts["rows"] += len(predicted)
             counts["fallback"] += pc.sum(predicted["fallback"], min_count=0).as_py()
             counts["with_state"] += len(predicted) - predicted["p_mastered"].null_count
+            if len(predicted):
+                yield predicted
+
+    task.run.write_student_rows(task.run.prediction_file(task.name, task.part), scored())
     return counts

@@ -2,100 +2,160 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from pyspark.sql import DataFrame, Row, SparkSession
-from pyspark.sql import functions as F
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark import RDD, SparkContext
 
-from kt_core.errors import InputError
-from kt_spark.account import Account, Tally, copied_answers, tally
-from kt_spark.active import only_active_students
-from kt_spark.reading.source import Source
+from kt_core.errors import ColdstartError, InputError
+from kt_core.hashing import Hashes, hash_text
+from kt_spark import copies
+from kt_spark.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, FATAL, INACTIVE, Account, Tally
+from kt_spark.arrays import columns_of, mask
+from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_tables, split_table
+from kt_spark.numbering import Block, item_folds, keep_responses, merged_item_folds
+from kt_spark.reading.lookup import Lookup
+from kt_spark.reading.source import Source, without_errors
 from kt_spark.reading.times import DAY_FIRST, MONTH_FIRST, UNDECIDED
-from kt_spark.responses import merge_rows, order_responses
-from kt_spark.rules import BAD_ROW, INACTIVE, judge_rows
-from kt_spark.session import partitions_for
+from kt_spark.rules import RowRules
 from kt_spark.study import Decisions, Study
 
-MAX_RESPONSES_OF_STUDENT = 1_000_000
-ROWS_PER_PARTITION = 1_000_000
+Made = TypeVar("Made")
+
+ROWS_PER_BLOCK = 1_000_000
+_PLACEMENT_SEED = 1 << 33  # No fold has this seed, so a block holds students of every fold.
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """A log's usable rows, each student's in one place."""
+
+    source: Source
+    study: Study
+    exchange: Exchange
+    decisions: Decisions
+
+    def map(self, use: Callable[[int, Block], Made]) -> RDD[Made]:
+        reader, study, decisions = self.source.reader, self.study, self.decisions
+        return self.exchange.map(
+            lambda number, blocks: [use(number, keep_responses(join_tables(blocks), reader, study, decisions))]
+        )
 
 
 @dataclass(frozen=True)
 class Examined:
-    source: Source
-    # One row for each row of the log, with its fate. Cached: the caller unpersists it.
-    rows: DataFrame
+    rows: Shuffled
     accounts: dict[str, Account]
-    decisions: Decisions
+    items: pd.DataFrame
+    # Each system's folds, in the order in which they are numbered.
+    folds: dict[str, list[str]]
     # Why the log, though readable, cannot be studied as it is.
     objections: list[str]
-    # Each system's folds, in the order in which they are numbered.
-    fold_labels: dict[str, list[str]]
 
-    def responses(self) -> DataFrame:
-        """One row per response, with its fold as a number."""
-        kept = self.rows.where(F.col("fate").isNull())
-        if "fold" not in self.source.layout.columns:
-            return kept.withColumn("fold", F.col("fold").cast("int"))
-        numbers = [
-            F.when(F.col("system") == system, F.array_position(F.array(*map(F.lit, labels)), F.col("fold")) - 1)
-            for system, labels in self.fold_labels.items()
-        ]
-        return kept.withColumn("fold", F.coalesce(*numbers).cast("int"))
+    @property
+    def source(self) -> Source:
+        return self.rows.source
 
 
-def examine(spark: SparkSession, system: str, source: Source, study: Study) -> Examined:
-    """Some rules depend on the whole log. It is read on a first guess, and again if that proves wrong."""
-    reading = source.reading
-    if (study.since, study.until) != (None, None) and not (
-        "timestamp" in source.layout.columns or "answers" in source.side_tables
-    ):
+def examine(context: SparkContext, system: str, source: Source, study: Study) -> Examined:
+    """Some rules depend on the whole log. Each is tried on a first guess, and again if that proves wrong."""
+    reader, reading = source.reader, source.reader.reading
+    has_times = "timestamp" in reader.layout.columns or "answers" in reader.side_tables
+    if (study.since, study.until) != (None, None) and not has_times:
         raise InputError(f"--since and --until need times, and {reading.logs[0]} has none. Set columns.timestamp.")
-    decisions = Decisions(bool(reading.day_first), study.retries_dropped or frozenset())
-    while True:
-        narrow = only_active_students(spark, source, study, decisions.day_first)
-        rows = judge_rows(source.rows(spark, decisions.day_first, narrow), source, system, study)
-        rows = rows.repartition(partitions_for(spark, source.rough_rows, ROWS_PER_PARTITION), "system", "student")
-        rows = order_responses(merge_rows(rows, source, study), source, decisions).persist()
-        try:
-            seen = tally(rows, study)
-            better, copies = _decide(source, study, rows, seen, decisions)
-            if better == decisions:
-                _check(source, study, seen)
-                return _conclude(source, study, rows, seen, decisions, copies)
-        except BaseException:
-            rows.unpersist()
-            raise
-        rows.unpersist()
-        decisions = better
+    source = _with_references(context, source)
+    exchange, of_rows = _shuffle(context, system, source, study)
+    if _day_first(source, of_rows) != reader.decoder.clock.day_first:
+        source = replace(source, reader=source.reader.with_day_first(True))
+        exchange, of_rows = _shuffle(context, system, source, study)
+    if reading.on_bad_rows == "error":
+        _check_bad_rows(source, of_rows, counted_all=False)
 
-
-def _decide(
-    source: Source, study: Study, rows: DataFrame, seen: Tally, decisions: Decisions
-) -> tuple[Decisions, list[Row]]:
-    reading = source.reading
-    if seen.fatal is not None:
-        place = f"{source.where(seen.fatal.file, seen.fatal.row)}: " if seen.fatal.row else ""
-        raise InputError(place + seen.fatal.text)
-    day_first = _day_first(source, seen)
-    if day_first != decisions.day_first:
-        return replace(decisions, day_first=day_first), []
+    rows = Shuffled(source, study, exchange, Decisions(study.retries_dropped or frozenset()))
+    tally, copied, items = _look(rows, of_rows)
     if reading.retries == "auto" and study.retries_dropped is None:
-        with_retries = frozenset(name for name, account in seen.accounts.items() if account.logs_every_attempt)
-        if with_retries != decisions.retries_dropped:
-            return replace(decisions, retries_dropped=with_retries), []
-    copies = sorted(copied_answers(rows), key=lambda copy: (-copy.pairs, copy.pattern))
+        with_retries = frozenset(name for name, account in tally.accounts.items() if account.logs_every_attempt)
+        if with_retries:
+            rows = replace(rows, decisions=Decisions(with_retries))
+            tally, copied, items = _look(rows, of_rows)
+    if reading.copied_answers == "drop" and len(copied):
+        patterns = frozenset(copied[copies.KEY].itertuples(index=False, name=None))
+        rows = replace(rows, decisions=replace(rows.decisions, copies=patterns))
+        tally, _, items = _look(rows, of_rows)
+    _check_has_responses(source, tally)
+    return _conclude(rows, tally, copied, items)
+
+
+def _with_references(context: SparkContext, source: Source) -> Source:
+    reader = source.reader
+    find = reader.layout.format.references
+    if find is None:
+        return source
+    found = source.collect(context, lambda batches: (pa.table(find(reader.by_role(b))).drop_null() for b in batches))
+    if not found:
+        return source
+    table = pa.concat_tables(found)
+    references = Lookup.of("references", columns_of(table.sort_by([(table.column_names[1], "descending")])))
+    return replace(source, reader=replace(reader, references=references))
+
+
+def _active_students(context: SparkContext, source: Source, study: Study) -> Hashes | None:
+    """With frozen models, only students with a response in the window need their histories built."""
+    if not study.frozen or study.since is None:
+        return None
+    reader = source.reader
+
+    def in_window(batches: Iterator[pa.RecordBatch]) -> Iterator[Hashes]:
+        for log in reader.derived(batches):
+            outside = mask(pc.less(log["time"], study.since)) | mask(
+                pc.greater_equal(log["time"], pa.scalar(study.until, pa.int64()))
+            )
+            yield np.unique(hash_text(log["student"].filter(~outside)))
+
+    return np.unique(np.concatenate([np.empty(0, np.uint64), *source.collect(context, in_window)]))
+
+
+def _shuffle(context: SparkContext, system: str, source: Source, study: Study) -> tuple[Exchange, Tally]:
+    rules = RowRules(source.reader, system, study, _active_students(context, source, study))
+    destinations = destinations_for(context, source.rough_rows, ROWS_PER_BLOCK)
+
+    def send(batches: Iterator[pa.RecordBatch]) -> Iterator[Parcel]:
+        tally = Tally()
+        for log in rules.reader.derived(batches):
+            rows = rules.apply(log, tally)
+            yield from split_table(rows, hash_text(rows["student"], _PLACEMENT_SEED) % np.uint64(destinations))
+        yield TO_DRIVER, tally
+
+    def addressed(made: Parcel | ColdstartError) -> Parcel:
+        return (TO_DRIVER, made) if isinstance(made, ColdstartError) else made
+
+    exchange = Exchange(source.scan(context, send).map(addressed), destinations)
+    return exchange, Tally.of(without_errors(exchange.reports()))
+
+
+def _look(rows: Shuffled, of_rows: Tally) -> tuple[Tally, pd.DataFrame, pd.DataFrame]:
+    """The whole log's tally, the patterns that look like copies, and its items."""
+    found: list[Any] = rows.map(lambda _, block: (block.tally, block.patterns, item_folds(block.responses))).collect()
+    tally = Tally.of([of_rows, *(part[0] for part in found)])
+    if fatal := tally.examples.get(FATAL):
+        raise InputError(f"{rows.source.where(fatal.file, fatal.row)}: {fatal.text}")
+    _check_bad_rows(rows.source, tally, counted_all=True)
+    if not found:
+        return tally, pd.DataFrame(columns=copies.KEY), pd.DataFrame(columns=["system", "item", "only_fold"])
+    copied = copies.suspects(copies.summed(pa.concat_tables(part[1] for part in found)))
     # Where students never change their answer at all, no pattern stands out as a copy.
-    copies = [c for c in copies if seen.accounts[c.system].n_alike < 0.98 * seen.accounts[c.system].follow.total()]
-    if reading.copied_answers == "drop" and not decisions.copies:
-        decisions = replace(decisions, copies=frozenset((copy.system, copy.pattern) for copy in copies))
-    return decisions, copies
+    varied = [name for name, account in tally.accounts.items() if account.share_alike < 0.98]
+    return tally, copied[copied["system"].isin(varied)], merged_item_folds([part[2] for part in found])
 
 
-def _day_first(source: Source, seen: Tally) -> bool:
-    stated = source.reading.day_first
-    places = {kind: source.where(example.file, example.row) for kind, example in seen.dates.items()}
+def _day_first(source: Source, tally: Tally) -> bool:
+    stated = source.reader.reading.day_first
+    places = {kind: source.where(example.file, example.row) for kind, example in tally.examples.items()}
     if DAY_FIRST in places and MONTH_FIRST in places:
         raise InputError(
             f"The date at {places[DAY_FIRST]} has its day first, and that at {places[MONTH_FIRST]} its month. "
@@ -115,62 +175,59 @@ def _day_first(source: Source, seen: Tally) -> bool:
     return bool(stated)
 
 
-def _check(source: Source, study: Study, seen: Tally) -> None:
-    reading, accounts = source.reading, seen.accounts.values()
-    n_read = sum(account.read for account in accounts)
-    n_bad = sum(account.dropped[BAD_ROW] for account in accounts)
-    if seen.bad is not None and (reading.on_bad_rows == "error" or n_bad > reading.max_bad_share * n_read):
-        remedy = (
-            "To set such rows aside, --set on_bad_rows=quarantine."
-            if reading.on_bad_rows == "error"
-            else f"That is more than max_bad_share ({reading.max_bad_share:g}) allows to be set aside."
-        )
-        raise InputError(
-            f"{source.where(seen.bad.file, seen.bad.row)}: {seen.bad.text} Bad rows: {n_bad:,} of {n_read:,}. {remedy}"
-        )
-    log = ", ".join(reading.logs)
-    if n_read == sum(account.dropped["blank_row"] for account in accounts):
+def _check_bad_rows(source: Source, tally: Tally, counted_all: bool) -> None:
+    reading, accounts, first = source.reader.reading, tally.accounts.values(), tally.examples.get(BAD_ROW)
+    n_bad, n_read = sum(account.dropped[BAD_ROW] for account in accounts), sum(account.read for account in accounts)
+    if first is None or (reading.on_bad_rows == "quarantine" and n_bad <= reading.max_bad_share * n_read):
+        return
+    remedy = (
+        "To set such rows aside, --set on_bad_rows=quarantine."
+        if reading.on_bad_rows == "error"
+        else f"That is more than max_bad_share ({reading.max_bad_share:g}) allows to be set aside."
+    )
+    raise InputError(
+        f"{source.where(first.file, first.row)}: {first.text} Bad rows: {n_bad:,}{f' of {n_read:,}' * counted_all}. {remedy}"
+    )
+
+
+def _check_has_responses(source: Source, tally: Tally) -> None:
+    total, log = Account(), ", ".join(source.reader.reading.logs)
+    for account in tally.accounts.values():
+        total.add(account)
+    if total.read == total.dropped[BLANK_ROW]:
         raise InputError(f"{log} has a header but no rows. Export it again.")
-    outside_window = any(account.dropped[INACTIVE] or account.dropped["after_until"] for account in accounts)
-    if not any(account.kept for account in accounts) and not outside_window:
-        reasons = ", ".join(f"{n:,} {fate}" for account in accounts for fate, n in (+account.dropped).items())
+    if not (total.kept or total.dropped[INACTIVE] or total.dropped[AFTER_UNTIL]):
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in (+total.dropped).items())
         raise InputError(f"{log} has no responses: all its rows are dropped ({reasons}). Check the columns used.")
-    longest = max(account.longest_history for account in accounts)
-    if longest > MAX_RESPONSES_OF_STUDENT:
-        raise InputError(
-            f"{log} has a student with {longest:,} responses, and the limit is {MAX_RESPONSES_OF_STUDENT:,}. "
-            "Check columns.student, and remove shared or test accounts."
-        )
 
 
-def _conclude(
-    source: Source, study: Study, rows: DataFrame, seen: Tally, decisions: Decisions, copies: list[Row]
-) -> Examined:
-    objections, fold_labels = [], {}
-    for system, account in seen.accounts.items():
-        if system in decisions.retries_dropped and source.reading.retries == "auto":
+def _conclude(rows: Shuffled, tally: Tally, copied: pd.DataFrame, items: pd.DataFrame) -> Examined:
+    reader, study = rows.source.reader, rows.study
+    objections, folds, accounts = [], {}, dict(sorted(tally.accounts.items()))
+    for system, account in accounts.items():
+        if system in rows.decisions.retries_dropped and reader.reading.retries == "auto":
             account.notes.append(
                 f"{account.retry_share:.0%} of responses repeat the item before, mostly after a wrong answer, so "
                 "only first attempts are kept. To keep them all, --set retries=keep."
             )
-        if own := [copy for copy in copies if copy.system == system]:
+        if len(own := copied[copied["system"] == system]):
+            commonest = own.iloc[0]
             finding = (
-                f"{sum(copy.pairs for copy in own):,} answers nearly always copy the one before, such as "
-                f"{own[0].pattern} ({own[0].alike:,} times in {own[0].pairs:,}). One answer seems to be written "
-                "once per skill, with no shared order, or time and item, to merge its rows by. Models would "
-                "predict each copy from the one before, which inflates AUC."
+                f"some answers nearly always copy the one before, such as {commonest['pattern']} "
+                f"({commonest['alike']:,} times in {commonest['pairs']:,}). One answer seems to be written once per "
+                "skill, with no shared order, or time and item, to merge its rows by. A model would predict each "
+                "copy from the one before, which inflates AUC."
             )
-            if source.reading.copied_answers == "error":
-                objections.append(
-                    f"System {system!r}: {finding} Use an export with such ids, or set copied_answers to drop or keep."
-                )
+            if reader.reading.copied_answers == "error":
+                remedy = "Use an export with such ids, or set copied_answers to drop or keep."
+                objections.append(f"System {system!r}: {finding} {remedy}")
             else:
-                account.notes.append(finding)
-        own_folds = "fold" in source.layout.columns
-        labels = account.fold_labels if own_folds else [str(fold) for fold in range(study.folds)]
-        fold_labels[system] = study.fold_labels.get(system, labels)
-        objections += _fold_objections(system, account, fold_labels[system], study)
-    return Examined(source, rows, seen.accounts, decisions, objections, fold_labels)
+                account.notes.append(f"With copied_answers: {reader.reading.copied_answers}, as {finding}")
+        own_labels = sorted(account.students_by_fold, key=lambda label: (len(label), label))
+        labels = own_labels if "fold" in reader.layout.columns else list(map(str, range(study.folds)))
+        folds[system] = study.fold_labels.get(system, labels)
+        objections += _fold_objections(system, account, folds[system], study)
+    return Examined(rows, accounts, items, folds, objections)
 
 
 def _fold_objections(system: str, account: Account, labels: list[str], study: Study) -> list[str]:

@@ -2,64 +2,127 @@
 
 from __future__ import annotations
 
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
+from collections.abc import Iterator
+from typing import Any
 
-from kt_core.errors import InputError
-from kt_core.run_folder import RunFolder
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyspark import RDD, SparkContext
+
+from kt_core.errors import ColdstartError, InputError
+from kt_core.hashing import combine, hash_text
+from kt_core.run_folder import RunFolder, prediction_rows
 from kt_core.schemas import LOGGED
 from kt_core.settings import GivenPredictions
-from kt_spark.reading.frames import read_keyed_table
-from kt_spark.session import named, read_parquet
+from kt_core.storage import Location
+from kt_spark.arrays import numbers
+from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, join_tables, split_table
+from kt_spark.reading.recognise import open_table
+from kt_spark.reading.source import without_errors
+
+_GIVEN = "given p"
 
 
-def check_given(
-    spark: SparkSession, run: RunFolder, model: str, given: GivenPredictions, allow_missing: bool
-) -> tuple[DataFrame, dict[str, int]]:
-    """The rows for `predictions`; their number, and that of those with nothing usable, which get a null `p`."""
-    responses = read_parquet(spark, run.responses).where("scored")
-    if given.file is None:
-        joined = responses.withColumn("given", named(LOGGED + model))
-    else:
-        joined = _join_file(spark, responses, given)
-    usable = F.col("given").between(0, 1)
-    rows, missing, example = joined.agg(
-        F.count("*"),
-        F.count("*") - F.count(F.when(usable, 1)),
-        F.min(F.when(~F.coalesce(usable, F.lit(False)), F.struct("response_id", "given"))),
-    ).collect()[0]
-    if missing and (missing == rows or not allow_missing):
-        found = "none" if example.given is None else f"{example.given:g}"
-        raise InputError(
-            f"Predictions {model!r} (column {given.column!r} of {given.file or 'the log'}) are missing or outside "
-            f"0 to 1 for {missing:,} of {rows:,} rows; response {example.response_id!r} has {found}. Complete them, "
-            "or compare on the rows that all models have with --set evaluation.missing_predictions=shared_rows."
-        )
-    predictions = joined.select(
-        *(named(name) for name in responses.columns if not name.startswith(LOGGED)),
-        F.lit(model).alias("model"),
-        F.when(usable, F.col("given")).alias("p"),
-        F.lit(None).cast("double").alias("p_mastered"),
-        F.lit(False).alias("fallback"),
-    )
-    return predictions, {"rows": rows, "missing": missing}
+class Given:
+    """Checked when it is made, so that bad predictions never take the place of good ones."""
+
+    def __init__(
+        self,
+        context: SparkContext,
+        run: RunFolder,
+        model: str,
+        given: GivenPredictions,
+        n_systems: int,
+        allow_missing: bool,
+    ) -> None:
+        self._run, self._model = run, model
+        files = run.responses.parquet_files()
+        scored = context.parallelize(files, len(files)).map(_scored_rows)
+        if given.file is None:
+            self._tables: RDD[Any] = scored.map(lambda rows: rows.append_column(_GIVEN, rows[LOGGED + model]))
+        else:
+            self._tables = _joined(context, scored, given, n_systems)
+        found = without_errors(self._tables.map(_summary).collect())
+        self.counts = {"rows": sum(part[0] for part in found), "missing": sum(part[1] for part in found)}
+        rows, missing = self.counts.values()
+        if missing and (missing == rows or not allow_missing):
+            response, value = min(part[2] for part in found if part[1])
+            raise InputError(
+                f"Predictions {model!r} (column {given.column!r} of {given.file or 'the log'}) are missing or outside "
+                f"0 to 1 for {missing:,} of {rows:,} rows; response {response!r} has {value}. Complete them, or "
+                "compare on the rows that all models have with --set evaluation.missing_predictions=shared_rows."
+            )
+
+    def write(self) -> None:
+        """A row with nothing usable gets a null `p`."""
+        run, model = self._run, self._model
+
+        def write(number: int, tables: Iterator[pa.Table]) -> list[None]:
+            for table in tables:
+                p = np.asarray(table[_GIVEN])
+                rows = prediction_rows(table.drop_columns(_GIVEN), model, np.where((p >= 0) & (p <= 1), p, np.nan))
+                run.write_student_rows(run.prediction_file(model, f"{number:05}"), [rows])
+            return []
+
+        self._tables.mapPartitionsWithIndex(write).collect()
 
 
-def write_given(predictions: DataFrame, run: RunFolder, model: str) -> None:
-    staging = run.model(model) / "_staging"
-    predictions.write.mode("overwrite").parquet(staging.for_spark)
-    run.root.filesystem.create_dir(run.predictions.path)
-    for number, part in enumerate(staging.parquet_files()):
-        part.filesystem.move(part.path, run.prediction_file(model, f"{number:05}").path)
-    staging.remove()
+def _scored_rows(file: Location) -> pa.Table:
+    rows = file.read_table(use_threads=False)
+    return rows.filter(rows["scored"])
 
 
-def _join_file(spark: SparkSession, responses: DataFrame, given: GivenPredictions) -> DataFrame:
+def _summary(table: pa.Table | ColdstartError) -> Any:
+    if isinstance(table, ColdstartError):
+        return table
+    p = np.asarray(table[_GIVEN])
+    unusable = np.flatnonzero(~((p >= 0) & (p <= 1)))
+    examples = [
+        (table["response_id"][row].as_py(), "none" if np.isnan(p[row]) else f"{p[row]:g}") for row in unusable[:1]
+    ]
+    return len(table), unusable.size, *examples
+
+
+def _joined(context: SparkContext, responses: RDD[pa.Table], given: GivenPredictions, n_systems: int) -> RDD[Any]:
     """On response_id, and on system and skill too if the file has them."""
-    table = read_keyed_table(
-        spark, str(given.file), {"response_id": "response_id", "given": given.column}, ("system", "skill")
-    )
-    keys = [name for name in table.columns if name != "given"]
-    if "system" not in keys and responses.select("system").distinct().count() > 1:
+    source = open_table(str(given.file), {"response_id": "response_id", "p": given.column}, ("system", "skill"))
+    keys = [role for role in source.reader.layout.columns if role != "p"]
+    if n_systems > 1 and "system" not in keys:
         raise InputError(f"{given.file} needs a column `system`, since this run has several.")
-    return responses.join(table.withColumn("given", F.expr("try_cast(given as double)")), keys, how="left")
+    destinations = responses.getNumPartitions()
+
+    def send(is_given: bool, table: pa.Table) -> Iterator[Parcel]:
+        parcels = split_table(table, hash_text(table["response_id"]) % np.uint64(destinations))
+        return ((destination, (is_given, block)) for destination, block in parcels)
+
+    def send_given(batches: Iterator[pa.RecordBatch]) -> Iterator[Parcel]:
+        for batch in batches:
+            for broken in batch.filter(batch["problem"].is_valid()).slice(0, 1).to_pylist():
+                raise InputError(f"{given.file}, row {broken['row']}: {broken['problem']}")
+            yield from send(True, pa.table(batch).select(keys).append_column(_GIVEN, pa.array(numbers(batch["p"]))))
+
+    def join(_: int, blocks: list[tuple[bool, bytes]]) -> Iterator[pa.Table | ColdstartError]:
+        own, theirs = ([block for is_given, block in blocks if is_given == wanted] for wanted in (False, True))
+        if not own:
+            return
+        rows = join_tables(own)
+        listed = (
+            join_tables(theirs) if theirs else rows.select(keys).slice(0, 0).append_column(_GIVEN, pa.array([], "f8"))
+        )
+        index, wanted = (combine(*(hash_text(table[key]) for key in keys)) for table in (listed, rows))
+        distinct = pd.DataFrame({"key": index, "p": np.asarray(listed[_GIVEN])}).drop_duplicates()
+        if (clashes := distinct.index[distinct.duplicated("key")]).size:
+            response = listed["response_id"][clashes[0]].as_py()
+            yield InputError(
+                f"{given.file} has different predictions for {response!r}. Keep one, or add a skill column."
+            )
+        else:
+            yield rows.append_column(_GIVEN, pa.array(distinct.set_index("key")["p"].reindex(wanted).to_numpy()))
+
+    from_file = source.scan(context, send_given).map(
+        lambda made: (TO_DRIVER, made) if isinstance(made, ColdstartError) else made
+    )
+    exchange = Exchange(responses.flatMap(lambda table: send(False, table)).union(from_file), destinations)
+    without_errors(exchange.reports())
+    return exchange.map(join)

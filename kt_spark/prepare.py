@@ -2,67 +2,47 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
+import numpy as np
+import pandas as pd
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
 
 from kt_core.run_folder import RunFolder
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
-from kt_core.storage import Location
-from kt_spark.examine import ROWS_PER_PARTITION, Examined
-from kt_spark.responses import item_folds, with_opportunity
-from kt_spark.rules import BAD_ROW
-from kt_spark.session import partitions_for, read_parquet, to_table
-from kt_spark.study import Study
+from kt_spark.examine import Examined
+from kt_spark.numbering import Block, merged_item_folds, numbered
 
-# Small row groups let a task that fits a few skills skip the rest of each file.
-_ROWS_PER_GROUP = 50_000
+_CENSUS = ["system", "skill", "fold", "opportunity"]
 
 
-def write_responses(
-    spark: SparkSession, logs: list[Examined], study: Study, run: RunFolder, trained_on: RunFolder
-) -> None:
+def write_responses(logs: list[Examined], run: RunFolder, trained_on: RunFolder) -> None:
     """`trained_on` is the run whose training data decides which items were seen: this one, unless frozen."""
-    if not study.frozen:
-        _write(reduce(DataFrame.union, (item_folds(log.responses()) for log in logs)), run.item_folds)
-    items = read_parquet(spark, trained_on.item_folds)
-    for log in logs:
-        n_responses = sum(account.kept for account in log.accounts.values())
-        partitions = partitions_for(spark, n_responses, ROWS_PER_PARTITION)
-        _write(with_opportunity(log.responses(), items, study, partitions), run.responses)
-        if any(account.dropped[BAD_ROW] for account in log.accounts.values()):
-            _write(_bad_rows(spark, log), run.quarantine)
-    run.census.write_table(census(read_parquet(spark, run.responses)))
+    if trained_on is run:
+        run.item_folds.write_table(pa.Table.from_pandas(merged_item_folds([log.items for log in logs])))
+    items = run.read_table(trained_on.item_folds).to_pandas()
+    counts = pd.concat([census(log, items, run, f"{number:03}") for number, log in enumerate(logs)], ignore_index=True)
+    run.census.write_table(pa.Table.from_pandas(counts))
 
 
-def _write(frame: DataFrame, folder: Location) -> None:
-    options = {"maxRecordsPerFile": "0", "parquet.block.row.count.limit": str(_ROWS_PER_GROUP)}
-    frame.write.mode("append").options(**options).parquet(folder.for_spark)
+def census(log: Examined, items: pd.DataFrame, run: RunFolder | None = None, part: str = "") -> pd.DataFrame:
+    """Responses and right answers by system, skill, fold and opportunity. Given a run, writes the rows too."""
+    reader, study, folds = log.source.reader, log.rows.study, log.folds
+    items = items[items["system"].isin(log.accounts)][["item", "only_fold"]]
+    has_bad_rows = any(account.dropped["bad_row"] for account in log.accounts.values())
+    files = ([str(file.location) for file in log.source.files] or reader.reading.logs) if has_bad_rows else []
 
+    def write(number: int, block: Block) -> pd.DataFrame:
+        rows, name = numbered(block.responses, reader, study, folds, items), f"part-{part}-{number:05}.parquet"
+        if run is not None and len(rows):
+            run.write_student_rows(run.responses / name, [rows])
+        if run is not None and len(bad := block.bad_rows):
+            (run.quarantine / name).write_table(bad.set_column(1, "file", pa.array(files).take(bad["file"])))
+        capped = np.minimum(rows["opportunity"], LAST_FALLBACK_OPPORTUNITY + 1)
+        cells = rows.select([*_CENSUS[:-1], "correct"]).append_column("opportunity", pa.array(capped))
+        counts = cells.group_by(_CENSUS, use_threads=False).aggregate([("correct", "count"), ("correct", "sum")])
+        return counts.to_pandas().rename(columns={"correct_count": "responses", "correct_sum": "rights"})
 
-def _bad_rows(spark: SparkSession, log: Examined) -> DataFrame:
-    names = [str(file.location) for file in log.source.files] or log.source.reading.logs
-    files = spark.createDataFrame(list(enumerate(names)), "file int, path string")
-    bad = log.rows.where(F.col("fate") == BAD_ROW).join(files, "file", how="left")
-    return bad.select("system", F.col("path").alias("file"), "row", "student", "item", "problem")
-
-
-def census(responses: DataFrame) -> pa.Table:
-    """Responses, right answers and scored responses by system, skill, fold and opportunity."""
-    opportunity = F.least("opportunity", F.lit(LAST_FALLBACK_OPPORTUNITY + 1)).alias("opportunity")
-    counts = responses.groupBy("system", "skill", "fold", opportunity).agg(
-        F.count("*").alias("responses"),
-        F.sum("correct").alias("rights"),
-        F.count(F.when(F.col("scored"), 1)).alias("scored"),
+    nothing = pd.DataFrame(columns=[*_CENSUS, "responses", "rights"], dtype=np.int64).astype(
+        {"system": "str", "skill": "str"}
     )
-    return to_table(counts).sort_by([(name, "ascending") for name in counts.columns[:4]])
-
-
-def preview_census(spark: SparkSession, log: Examined, study: Study) -> tuple[pa.Table, dict[str, int]]:
-    """The census that `write_responses` would take, and each system's number of items."""
-    items = item_folds(log.responses())
-    n_items = {row.system: row["count"] for row in items.groupBy("system").count().collect()}
-    partitions = partitions_for(spark, log.source.rough_rows, ROWS_PER_PARTITION)
-    return census(with_opportunity(log.responses(), items.limit(0), study, partitions)), n_items
+    parts = log.rows.map(write).collect()
+    return pd.concat([nothing, *parts]).groupby(_CENSUS, as_index=False).sum()

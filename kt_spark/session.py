@@ -1,4 +1,4 @@
-"""Starting Spark, or borrowing the caller's, and the small conversions at its edge."""
+"""Starting Spark on this machine alone, or borrowing the one that spark-submit or the caller provides."""
 
 from __future__ import annotations
 
@@ -8,37 +8,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-from pyspark import SparkContext
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark import SparkConf, SparkContext
 
 from kt_core.errors import SetupError
 from kt_core.settings import Spark
 from kt_core.shipping import copy_packages
-from kt_core.storage import Location
 
 _OLDEST_JAVA = 17
-# Below this many rows the JVM's optimising compiler costs more than it saves.
-SMALL_ROWS = 1_500_000
-_SESSION_SETTINGS = {
-    "spark.sql.session.timeZone": "UTC",
-    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "100000",
-}
-
-warnings.filterwarnings("ignore", message=".*pandas.*", module="pyspark")  # We exchange Arrow, not pandas.
+_ATTEMPTS_PER_TASK = 3
 
 
 def is_given() -> bool:
-    """Whether spark-submit or the caller has provided Spark. It is then theirs to configure and stop."""
+    """If so, it is theirs to configure and stop."""
     return "PYSPARK_GATEWAY_PORT" in os.environ or SparkContext._active_spark_context is not None
 
 
@@ -56,50 +40,44 @@ def check_java() -> None:
         raise SetupError(f"Spark needs Java {_OLDEST_JAVA} or later, and {java} {found}. {advice}")
 
 
-def start(settings: Spark, rows: int, scratch: Path) -> SparkSession:
-    """The session that was given, or else an embedded one on loopback, tuned for about this many rows."""
-    builder = SparkSession.builder
-    if is_given():
-        return builder.getOrCreate()
-    check_java()
-    cores = settings.cores or len(_usable_cores())
-    small = rows < SMALL_ROWS
+def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
+    cores = settings.cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     logging = scratch / "log4j2.properties"
     # Every failure reaches Python as an exception, so Spark's own log would only repeat it.
-    logging.write_text("rootLogger.level = off\n")
+    logging.write_text("appender.none.type = Null\nappender.none.name = none\nrootLogger = off, none\n")
     java_options = [
         f"-Dlog4j2.configurationFile={logging.as_uri()}",
         f'"-Djava.io.tmpdir={scratch}"',
-        "-XX:+UseParallelGC",
-        *(["-XX:TieredStopAtLevel=1"] if small else []),
+        # The JVM only moves bytes, so its optimising compiler would cost more than it saves.
+        "-XX:TieredStopAtLevel=1",
+        "-XX:+UseSerialGC",
     ]
     config = {
+        "spark.master": f"local[{cores},{_ATTEMPTS_PER_TASK}]",
+        "spark.app.name": "coldstart",
         "spark.driver.extraJavaOptions": " ".join(java_options),
         "spark.driver.memory": settings.memory,
         "spark.driver.maxResultSize": "0",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
-        "spark.python.sql.dataFrameDebugging.enabled": "false",
         "spark.local.dir": str(scratch),
         "spark.sql.warehouse.dir": str(scratch / "warehouse"),
-        "spark.sql.shuffle.partitions": str(cores if small else 4 * cores),
-        "spark.sql.adaptive.enabled": str(not small),
+        "spark.sql.shuffle.partitions": str(cores),
         **settings.config,
     }
-    return builder.master(f"local[{cores},3]").appName("coldstart").config(map=dict(config)).getOrCreate()
-
-
-def _usable_cores() -> Sequence[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return SparkContext(conf=SparkConf().setAll(list(config.items())))
 
 
 def stop_embedded() -> None:
-    """End the JVM as well as the session: `SparkSession.stop` alone leaves it running."""
+    """End the JVM as well as the context: `SparkContext.stop` alone leaves it running."""
+    from pyspark.sql import SparkSession
+
     gateway = SparkContext._gateway
+    running = SparkSession._instantiatedSession or SparkContext._active_spark_context
     with suppress(Exception):  # Ctrl-C reaches the JVM too, which may be gone already.
-        if SparkContext._active_spark_context is not None:
-            SparkSession.builder.getOrCreate().stop()
+        if running is not None:
+            running.stop()
     if gateway is not None:
         gateway.shutdown()
         gateway.proc.stdin.close()
@@ -107,50 +85,13 @@ def stop_embedded() -> None:
     SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
 
 
-def ship_code(spark: SparkSession) -> None:
-    """Executors on other machines need the libraries installed, but not this package."""
-    context = spark.sparkContext
+def borrow() -> SparkContext:
+    """Executors on other machines need the libraries installed, but not this package: it is sent to them."""
+    context = SparkContext.getOrCreate()
     shipped = any(name.startswith("coldstart-code") for name in context._python_includes or [])
-    if re.fullmatch(r"local(\[.*\])?", context.master) or shipped:
-        return
-    # Spark serves the file for as long as it runs, and deletes its own temporary folder when it stops.
-    folder = Path(tempfile.mkdtemp(dir=context._temp_dir))
-    copy_packages(("kt_core", "kt_spark"), folder / "code")
-    context.addPyFile(shutil.make_archive(str(folder / "coldstart-code"), "zip", folder / "code"))
-
-
-@contextmanager
-def configured(spark: SparkSession, settings: Mapping[str, str] = _SESSION_SETTINGS) -> Iterator[SparkSession]:
-    """SQL settings for the length of the block: by default, the few that results depend on."""
-    before = {key: spark.conf.get(key) for key in settings}
-    for key, value in settings.items():
-        spark.conf.set(key, value)
-    try:
-        yield spark
-    finally:
-        with suppress(Exception):  # Spark may have died, and that error is the one to report.
-            for key, old in before.items():
-                spark.conf.set(key, str(old))
-
-
-def partitions_for(spark: SparkSession, rows: int, rows_each: int) -> int:
-    """Enough partitions to keep each one small, in whole rounds of the cluster's cores."""
-    cores = spark.sparkContext.defaultParallelism
-    return cores * max(1, -(-rows // (rows_each * cores)))
-
-
-def read_parquet(spark: SparkSession, folder: Location) -> DataFrame:
-    """Spark would take brackets in the path for a pattern, and spend a job on finding the schema."""
-    first = folder.parquet_files()[0]
-    schema = from_arrow_schema(pq.read_schema(first.path, filesystem=first.filesystem))
-    return spark.read.schema(schema).option("__globPaths__", "false").parquet(folder.for_spark)
-
-
-def to_table(summary: DataFrame) -> pa.Table:
-    """A summary, never responses, as an Arrow table on the driver."""
-    return pa.Table.from_batches(summary._collect_as_arrow(), to_arrow_schema(summary.schema))
-
-
-def named(name: str) -> Column:
-    """A column whose name is the user's text, dots and all."""
-    return F.col(f"`{name.replace('`', '``')}`")
+    if not (re.fullmatch(r"local(\[.*\])?", context.master) or shipped):
+        # Spark serves the file for as long as it runs, and deletes its own temporary folder when it stops.
+        folder = Path(tempfile.mkdtemp(dir=context._temp_dir))
+        copy_packages(("kt_core", "kt_spark"), folder / "code")
+        context.addPyFile(shutil.make_archive(str(folder / "coldstart-code"), "zip", folder / "code"))
+    return context

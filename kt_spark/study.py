@@ -40,7 +40,6 @@ class Study:
 
 @dataclass(frozen=True)
 class Decisions:
-    day_first: bool = False
     retries_dropped: frozenset[str] = frozenset()
-    # (system, pattern) of the answers to drop as copies.
-    copies: frozenset[tuple[str, str]] = frozenset()
+    # The patterns, by `copies.KEY`, whose answers are dropped as copies.
+    copies: frozenset[tuple[str, ...]] = frozenset()

@@ -2,42 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import pandas as pd
 import pyarrow as pa
-from pyspark.sql import SparkSession
 
 from coldstart import console
 from coldstart.run_state import RunState, digest
 from kt_core.errors import InputError
-from kt_core.run_folder import Manifest, RunFolder, damaged
 from kt_core.storage import Location
-from kt_spark.evaluation.evaluate import Predictions
 from kt_spark.evaluation.evaluate import evaluate as evaluate_predictions
-from kt_spark.session import read_parquet
-
-
-def predictions_of(spark: SparkSession, folder: RunFolder, manifest: Manifest, models: Sequence[str]) -> Predictions:
-    fits = [manifest["fits"][name] for name in models]
-    if not folder.predictions.parquet_files():
-        raise damaged(folder.predictions, FileNotFoundError("no predictions"))
-    each = {name for name, log in manifest["inputs"].items() if log["rules"]["multi_skill"] == "each"}
-    return Predictions(
-        read_parquet(spark, folder.predictions),
-        models,
-        groups=manifest["stages"]["prepare"]["settings"]["groups"],
-        has_several_skills=any(
-            system["input"] in each and system["kept_with"].get("several_skills")
-            for system in manifest["systems"].values()
-        ),
-        has_gaps=any(fit.get("missing") for fit in fits),
-        with_state=[name for name, fit in zip(models, fits, strict=True) if fit.get("with_state")],
-    )
-
-
-def n_predictions(manifest: Manifest) -> int:
-    return sum(fit["rows"] for fit in manifest["fits"].values())
 
 
 def write_frame(location: Location, frame: pd.DataFrame) -> None:
@@ -64,9 +36,11 @@ def evaluate(state: RunState, again: bool = False) -> None:
                 f"{name} lacks {record['missing']:,} predictions. Set evaluation.missing_predictions=shared_rows."
             )
     with console.stage("evaluate", state.manifest["timings"]):
-        spark = state.engines.spark(n_predictions(state.manifest))
-        predictions = predictions_of(spark, folder, state.manifest, list(state.manifest["fits"]))
-        tables, facts = evaluate_predictions(predictions, settings)
+        fits = state.manifest["fits"]
+        with_state = [name for name, fit in fits.items() if fit.get("with_state")]
+        tables, facts = evaluate_predictions(
+            state.engines.spark(), folder.predictions, list(fits), settings, state.settings.groups, with_state
+        )
         state.discard_results()
         for name, table in tables.items():
             write_frame(folder.table(name), table)

@@ -20,7 +20,7 @@ from kt_ray.models.base import Model
 from kt_ray.plan import Task, plan
 from kt_ray.saving import PARAMETERS
 from kt_ray.task import run_task
-from kt_spark.given import check_given, write_given
+from kt_spark.given import Given
 from kt_spark.reading.files import fingerprint, list_files
 
 REFIT = "-refit"
@@ -95,9 +95,10 @@ def fit(state: RunState, wanted: dict[str, Order]) -> None:
 
     with console.stage("fit", state.manifest["timings"]) as progress:
         allow_missing = state.settings.evaluation.missing_predictions == "shared_rows"
-        spark = state.engines.spark(state.manifest["rows"]["kept"]) if to_join else None
+        n_systems = census["system"].nunique()
         joined = {
-            name: check_given(spark, folder, name, given, allow_missing) for name, given in to_join.items() if spark
+            name: Given(state.engines.spark(), folder, name, given, n_systems, allow_missing)
+            for name, given in to_join.items()
         }
         for name in (*afresh, *abandoned):
             records.pop(name, None)
@@ -107,10 +108,10 @@ def fit(state: RunState, wanted: dict[str, Order]) -> None:
         for name in dict.fromkeys([*(task.name for task in to_do), *to_join]):
             records[name] = {"kind": wanted[name].kind, "settings": wanted[name].settings, "finished": False}
         state.save()
-        for name, (predictions, counts) in joined.items():
+        for name, predictions in joined.items():
             folder.remove_model(name)
-            write_given(predictions, folder, name)
-            records[name] |= counts
+            predictions.write()
+            records[name] |= predictions.counts
         if to_do:
             state.engines.run_tasks(run_task, to_do, progress)
         for name, order in wanted.items():

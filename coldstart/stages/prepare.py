@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from pyspark.sql import SparkSession
+from pyspark import SparkContext
 
 from coldstart import console
 from coldstart.frozen import SourceRun
@@ -20,10 +19,9 @@ from kt_core.settings import Settings
 from kt_core.storage import Location
 from kt_spark.examine import Examined, examine
 from kt_spark.prepare import write_responses
-from kt_spark.reading.source import Source, open_source
+from kt_spark.reading.recognise import open_source
+from kt_spark.reading.source import Source
 from kt_spark.study import Study
-
-_EVERYONE = 10**9  # The size of work that a catalog table is taken to be, before it is counted.
 
 
 def study_of(settings: Settings, window: Window, source: SourceRun | None) -> Study:
@@ -42,7 +40,7 @@ def study_of(settings: Settings, window: Window, source: SourceRun | None) -> St
 
 
 def open_sources(
-    settings: Settings, study: Study, run_folder: Location | None, spark: Callable[[int], SparkSession]
+    settings: Settings, study: Study, run_folder: Location | None, spark: Callable[[], SparkContext]
 ) -> dict[str, Source]:
     readings = settings.readings()
     with_logs = {name: reading for name, reading in readings.items() if reading.logs}
@@ -51,10 +49,7 @@ def open_sources(
     for name, own in settings.systems.items():
         if name not in with_logs and "logs" not in own.model_fields_set:
             raise SettingsError(f"systems.{name} has settings but no log. {suggest(name, with_logs)}")
-    return {
-        name: open_source(reading, study.extra_columns(), run_folder, lambda: spark(_EVERYONE))
-        for name, reading in with_logs.items()
-    }
+    return {name: open_source(reading, study.extra_columns(), run_folder, spark) for name, reading in with_logs.items()}
 
 
 def _identity(state: RunState) -> dict[str, Any]:
@@ -100,12 +95,11 @@ def prepare(state: RunState, will_fit: bool = False) -> None:
     if state.stage("prepare") is None and (study.since, study.until) != (None, None):
         state.reopen()  # Stores the dates, for a retry.
 
-    with console.stage("prepare", state.manifest["timings"]), ExitStack() as cached:
-        spark = state.engines.spark(sum(source.rough_rows for source in sources.values()), will_fit and done is None)
+    with console.stage("prepare", state.manifest["timings"]):
+        spark = state.engines.spark(and_ray=will_fit and done is None)
         logs = {}
         for name, source in sources.items():
             logs[name] = examine(spark, name, source, study)
-            cached.callback(logs[name].rows.unpersist)
             _check(state, logs[name])
         facts = describe_logs(logs)
         content = {name: system["digest"] for name, system in facts["systems"].items()}
@@ -118,7 +112,7 @@ def prepare(state: RunState, will_fit: bool = False) -> None:
             raise EmptyWindowError(f"The log has no responses {_period(state.window)}. Check the dates and the export.")
         # A log that has only grown past `until`, or been saved anew, gives the responses that are here.
         if done is None or not (state.folder.responses.exists() or state.manifest.get("pruned")):
-            _replace(state, spark, list(logs.values()), study)
+            _replace(state, list(logs.values()), study)
         state.manifest |= facts
         state.manifest["stages"]["prepare"] = record
     state.save()
@@ -135,7 +129,7 @@ def prepare(state: RunState, will_fit: bool = False) -> None:
 def _check(state: RunState, log: Examined) -> None:
     for system, account in log.accounts.items():
         if state.source is not None and account.kept:
-            state.source.check_log(system, "fold" in log.source.layout.columns)
+            state.source.check_log(system, "fold" in log.source.reader.layout.columns)
     if log.objections:
         raise InputError("\n".join(log.objections))
 
@@ -145,7 +139,7 @@ def _period(window: Window) -> str:
     return " and ".join(f"{word} {instant.isoformat()}" for word, instant in ends.items() if instant)
 
 
-def _replace(state: RunState, spark: SparkSession, logs: list[Examined], study: Study) -> None:
+def _replace(state: RunState, logs: list[Examined], study: Study) -> None:
     folder = state.folder
     state.manifest |= {"fits": {}, "pruned": False}
     state.discard_results("prepare", "fit")
@@ -158,7 +152,7 @@ def _replace(state: RunState, spark: SparkSession, logs: list[Examined], study: 
     ):
         location.remove()
     trained_on = state.source.folder if state.source and study.frozen else folder
-    write_responses(spark, logs, study, folder, trained_on)
+    write_responses(logs, folder, trained_on)
 
 
 def describe_logs(logs: dict[str, Examined]) -> dict[str, Any]:
@@ -171,8 +165,8 @@ def describe_logs(logs: dict[str, Examined]) -> dict[str, Any]:
                 raise InputError(f"Two logs both hold a system {system!r}. Give them as one log, or rename one.")
             systems[system] = account.describe() | {
                 "input": name,
-                "folds": log.fold_labels[system],
-                "retries_dropped": system in log.decisions.retries_dropped,
+                "folds": log.folds[system],
+                "retries_dropped": system in log.rows.decisions.retries_dropped,
             }
             if skipped:
                 systems[system]["notes"].append(
@@ -182,7 +176,7 @@ def describe_logs(logs: dict[str, Examined]) -> dict[str, Any]:
     totals = {name: sum(system["rows"][name] for system in systems.values()) for name in ("read", "kept")}
     inputs = {
         name: log.source.description
-        | {"rules": log.source.reading.model_dump(mode="json", exclude={"logs", "columns"})}
+        | {"rules": log.source.reader.reading.model_dump(mode="json", exclude={"logs", "columns"})}
         for name, log in logs.items()
     }
     return {"inputs": redact(inputs), "systems": systems, "rows": totals | {"dropped": dict(dropped)}}

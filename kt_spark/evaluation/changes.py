@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pandas as pd
+from pyspark import SparkContext
 
 from kt_core.settings import Evaluation
-from kt_spark.evaluation.buckets import plan_buckets
-from kt_spark.evaluation.estimator import BUCKET_ROWS, estimate
-from kt_spark.evaluation.evaluate import Predictions
+from kt_core.storage import Location
+from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimator
 from kt_spark.evaluation.figures import SCOPE, Figures, scopes, tabulate, top_skills
-from kt_spark.evaluation.units import unit_rows
+from kt_spark.evaluation.units import Design
 
 
-def changes(before: Predictions, after: Predictions, settings: Evaluation) -> pd.DataFrame:
-    """`after` less `before`, on the systems and skills that both have. They must list the same models.
-
-    The top skills are those of `before`, on both sides.
-    """
-    members = unit_rows(*before.rows(), (), None, side=0).union(unit_rows(*after.rows(), (), None, side=1))
-    units, buckets = plan_buckets(members, len(before.models), BUCKET_ROWS)
+def changes(
+    context: SparkContext, before: Location, after: Location, models: Sequence[str], settings: Evaluation
+) -> pd.DataFrame:
+    """`after` less `before`, on the systems and skills that both have. The top skills are those of `before`."""
+    estimator = Estimator(context, [before, after], Design(models), BUCKET_ROWS)
+    units = estimator.units
     figures = Figures(units, settings.ranges())
-    shared = figures.strata.groupby(["system", "kind", "name"])["side"].transform("nunique") == 2
-    scoped = scopes(figures.strata[shared], top_skills(units[units["side"] == 0], settings.top_skills))
+    strata = figures.strata
+    shared = strata[strata.groupby(["system", "kind", "name"])["side"].transform("nunique") == 2]
+    scoped = scopes(shared, top_skills(units[units["side"] == 0], settings.top_skills))
     labels = figures.add(scoped.assign(sign=2 * scoped["side"] - 1), [*SCOPE, "opportunities"])
-    estimates = estimate(members, buckets, settings.ranges(), figures.members())
-    return tabulate(estimates, labels, before.models, is_contrast=True)
+    estimates, _ = estimator.estimate(settings.ranges(), figures.members())
+    return tabulate(estimates, labels, models, is_contrast=True)

@@ -1,33 +1,36 @@
 """Exact metrics for every stratum, and their covariances between models, clustered by student.
 
-The first pass ranks predictions bucket by bucket; the buckets' totals give every point estimate. The second
-regroups the ranked rows by student and sums their influences. Influences add, so the same pass serves any
-figure that is a mean of strata, or a difference of two such means.
+Predictions are shuffled three times. By student, to line the models up; by bucket, to be ranked, which gives
+every point estimate; and by student again, to sum each one's influences.
+Influences add, so the last pass also serves any figure that is a mean of strata, or a difference of two means.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pyspark import StorageLevel
-from pyspark.sql import DataFrame
+from pyspark import SparkContext
 
+from kt_core.errors import ColdstartError
 from kt_core.ranges import parse_range
-from kt_spark.evaluation import blocks, kernels
-from kt_spark.evaluation.buckets import ROW, Buckets
+from kt_core.storage import Location
+from kt_spark.evaluation import kernels
+from kt_spark.evaluation.buckets import ROW, SAMPLES_PER_BUCKET, Buckets, plan_buckets
 from kt_spark.evaluation.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
 from kt_spark.evaluation.kernels import AUC, AUC_WITHIN_FOLD, BRIER, N_METRICS, RMSE
-from kt_spark.session import configured, partitions_for
+from kt_spark.evaluation.students import Rows, by_student, record_type, side_by_side
+from kt_spark.evaluation.units import Design, pieces_of, survey
+from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_records, split_records, take
+from kt_spark.reading.source import without_errors
 
 Array = NDArray[Any]
 
 BUCKET_ROWS = 500_000
-_ROWS_PER_PARTITION = 3_000_000
 _BYTES_TO_DRIVER = 1 << 30
 
 
@@ -57,42 +60,56 @@ class Estimates:
         return value, np.sqrt(np.maximum(variance, 0) * n / np.maximum(n - 1, 1))
 
 
-def estimate(rows: DataFrame, buckets: Buckets, ranges: Sequence[str], members: pd.DataFrame) -> Estimates:
-    """`members` defines the derived figures, in columns figure (from 0), sign and stratum.
+class Estimator:
+    """Made in two steps, since the figures to derive depend on `units`."""
 
-    A figure is the mean of its strata with sign 1, less the mean of any with sign -1. A mean is over the
-    strata where the metric is defined.
-    """
-    spark = rows.sparkSession
-    ranges_of = _ranges_of_classes(ranges)
-    ranked_type = np.dtype([("row", ROW), ("places", "u4", (ranges_of.shape[1], 2))])
-    totals_type = np.dtype(
-        [
-            ("bucket", "i8"),
-            ("counts", "i4", (len(ranges), buckets.n_folds, 2)),
-            ("sums", "f8", (len(ranges), N_METRICS)),
-        ]
-    )
-    n_destinations = buckets.n_destinations
+    def __init__(self, context: SparkContext, folders: Sequence[Location], design: Design, bucket_rows: int) -> None:
+        self._context, self._design, self._bucket_rows = context, design, bucket_rows
+        self._pieces = pieces_of(context, folders)
+        self.units, sample = survey(self._pieces, design, SAMPLES_PER_BUCKET / bucket_rows)
+        self._buckets = plan_buckets(self.units, sample, len(design.models), bucket_rows, context.defaultParallelism)
 
-    def rank(destinations: Iterator[blocks.Records]) -> Iterator[blocks.Block]:
-        waiting = []
-        for records in destinations:
-            ranked, totals = _rank(records, ranges_of, ranked_type, totals_type)
-            waiting.append(ranked)
-            yield blocks.TO_DRIVER, totals
-        ranked = blocks.joined(waiting, ranked_type)
-        yield from blocks.split(ranked, ranked["row"]["student"] % n_destinations)
+    def estimate(
+        self, ranges: Sequence[str], members: pd.DataFrame, summarise: Callable[[Rows, Rows], Any] | None = None
+    ) -> tuple[Estimates, list[Any]]:
+        """The estimates, and what `summarise` made of each block of students.
 
-    partitions = partitions_for(spark, buckets.n_rows, _ROWS_PER_PARTITION)
-    ranked = blocks.deliver(buckets.send(rows, len(ranges_of) - 1), partitions, ROW, rank)
-    ranked.persist(StorageLevel.DISK_ONLY)
-    try:
-        known, value = _summarise(blocks.collect(ranked, totals_type), buckets, ranges_of, members)
-        products, students = _sum_influences(ranked, ranked_type, known, len(value))
-    finally:
-        ranked.unpersist()
-    return _with_sizes(value, products, students, known.counts[:, -1], members)
+        `members` defines the derived figures, in columns figure (from 0), sign and stratum. A figure is the mean
+        of its strata with sign 1, less the mean of any with sign -1. A mean is over the strata where the metric
+        is defined.
+        """
+        design, buckets, ranges_of = self._design, self._buckets, _ranges_of_classes(ranges)
+        n_predictions = self.units.loc[self.units["kind"] == "overall", "predictions"].sum()
+        destinations = destinations_for(self._context, n_predictions, 2 * self._bucket_rows)
+        students = by_student(self._pieces, design, self.units["key"].to_numpy(), destinations)
+
+        def to_buckets(number: int, blocks: list[bytes]) -> Iterator[Parcel]:
+            try:
+                rows = side_by_side(join_records(blocks, record_type(design)), len(design.models))
+            except ColdstartError as error:
+                yield TO_DRIVER, error
+                return
+            if rows[0].fold.size:
+                yield from buckets.send(*rows, len(ranges_of) - 1)
+                yield TO_DRIVER, (number, int(rows[0].fold.max()) + 1, summarise and summarise(*rows))
+
+        in_buckets = Exchange(students.map(to_buckets), buckets.n_destinations)
+        reports = sorted(without_errors(in_buckets.reports()), key=lambda report: report[0])
+        if not reports:
+            raise ColdstartError("No response has a prediction from every model, so there is nothing to compare.")
+        counts = ("counts", "i4", (len(ranges), max(report[1] for report in reports), 2))
+        totals_type = np.dtype([("bucket", "i8"), counts, ("sums", "f8", (len(ranges), N_METRICS))])
+        ranked_type = np.dtype([("row", ROW), ("places", "u4", (ranges_of.shape[1], 2))])
+
+        def to_students(_: int, blocks: list[bytes]) -> Iterator[Parcel]:
+            ranked, totals = _rank(join_records(blocks, ROW), ranges_of, ranked_type, totals_type)
+            yield TO_DRIVER, totals.tobytes()
+            yield from split_records(ranked, ranked["row"]["student"] % np.uint64(buckets.n_destinations))
+
+        ranked = Exchange(in_buckets.map(to_students), buckets.n_destinations)
+        known, value = _summarise(join_records(ranked.reports(), totals_type), buckets, ranges_of, members)
+        products, n_students = _sum_influences(self._context, ranked, ranked_type, known, len(value))
+        return _with_sizes(value, products, n_students, known.counts[:, -1], members), [report[2] for report in reports]
 
 
 def _ranges_of_classes(ranges: Sequence[str]) -> Array:
@@ -110,7 +127,7 @@ def _rank(records: Array, ranges_of: Array, ranked_type: np.dtype, totals_type: 
     bucket = (records["bucket"] - records["bucket"].min()).take(order)
     order = order.take(np.argsort(bucket.astype(np.min_scalar_type(bucket.max())), kind="stable"))
     ranked = np.zeros(records.size, ranked_type)
-    ranked["row"] = rows = blocks.take(records, order)
+    ranked["row"] = rows = take(records, order)
     present = rows["bucket"][np.flatnonzero(np.diff(rows["bucket"], prepend=-1))]
     totals = np.zeros(present.size, totals_type)
     totals["bucket"] = present
@@ -187,28 +204,25 @@ def _derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
     return np.where(undefined[:, None], np.nan, derived), np.ascontiguousarray(weights, dtype=np.float64)
 
 
-def _sum_influences(ranked: DataFrame, ranked_type: np.dtype, known: kernels.Known, n_rows: int) -> tuple[Array, Array]:
-    spark, n_models = ranked.sparkSession, known.value.shape[1]
-    sum_type = np.dtype([("students", "i8"), ("products", "f8", (n_models * (n_models + 1) // 2, N_METRICS))])
+def _sum_influences(
+    context: SparkContext, ranked: Exchange, ranked_type: np.dtype, known: kernels.Known, n_rows: int
+) -> tuple[Array, Array]:
+    n_models = known.value.shape[1]
+    shape = (n_rows, n_models * (n_models + 1) // 2, N_METRICS)
 
-    def add(destinations: Iterator[blocks.Records]) -> Iterator[blocks.Block]:
-        products, students = np.zeros((n_rows, *sum_type["products"].shape)), np.zeros(n_rows, np.int64)
-        for records in destinations:
+    def add(destinations: Iterator[list[bytes]]) -> tuple[Array, Array]:
+        products, students = np.zeros(shape), np.zeros(n_rows, np.int64)
+        for blocks in destinations:
+            records = join_records(blocks, ranked_type)
             student = pd.factorize(records["row"]["student"], sort=True)[0]
-            order = np.argsort(student << 32 | records["row"]["bucket"], kind="stable")
-            records = blocks.take(records, order)
+            records = take(records, np.argsort(student << 32 | records["row"]["bucket"], kind="stable"))
             kernels.add_influences(records["row"], records["places"], known, products, students)
-        sums = np.empty(n_rows, sum_type)
-        sums["students"], sums["products"] = students, products
-        yield blocks.TO_DRIVER, sums
+        return products, students
 
-    # Every partition sends the driver a full set of sums, so there are few, and each takes many blocks.
-    partitions = max(
-        2, min(2 * spark.sparkContext.defaultParallelism, _BYTES_TO_DRIVER // (n_rows * sum_type.itemsize))
-    )
-    with configured(spark, {"spark.sql.execution.arrow.maxRecordsPerBatch": "64"}):
-        sums = blocks.collect(blocks.deliver(ranked, partitions, ranked_type, add), sum_type).reshape(-1, n_rows)
-    return sums["products"].sum(axis=0), sums["students"].sum(axis=0)
+    # Every task sends the driver a full set of sums, so there are few tasks.
+    tasks = max(2, min(context.defaultParallelism, _BYTES_TO_DRIVER // (8 * int(np.prod(shape)))))
+    products, students = zip(*ranked.fold(add, tasks), strict=True)
+    return sum(products), sum(students)
 
 
 def _with_sizes(value: Array, products: Array, students: Array, answers: Array, members: pd.DataFrame) -> Estimates:

@@ -2,76 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
-from pyspark.sql import DataFrame
+from pyspark import SparkContext
 
-from kt_core.ranges import single_opportunities
 from kt_core.settings import Evaluation
+from kt_core.storage import Location
 from kt_spark.evaluation import summaries
-from kt_spark.evaluation.buckets import plan_buckets
 from kt_spark.evaluation.claims import equivalence
-from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimates, estimate
+from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimates, Estimator
 from kt_spark.evaluation.figures import SCOPE, Figures, group_gaps, scopes, tabulate, top_skills
-from kt_spark.evaluation.units import COLD_START, GROUP, by_response, scorable, unit_rows
+from kt_spark.evaluation.summaries import Tables
+from kt_spark.evaluation.units import COLD_START, GROUP, Design
 
 MIN_GROUP_STUDENTS = 10
 
-Tables = dict[str, pd.DataFrame]
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """The table, and the facts about it that spare Spark a pass."""
-
-    frame: DataFrame
-    models: Sequence[str]
-    groups: Sequence[str] = ()
-    has_several_skills: bool = True
-    has_gaps: bool = False
-    # The models that give P(mastered).
-    with_state: Sequence[str] = ()
-
-    def rows(self) -> tuple[DataFrame, DataFrame]:
-        """One row per model and (response, skill); and one per model and response."""
-        rows = scorable(self.frame, self.models, self.has_gaps)
-        return rows, by_response(rows, self.groups, self.has_several_skills)
-
 
 def evaluate(
-    predictions: Predictions, settings: Evaluation, bucket_rows: int = BUCKET_ROWS
+    context: SparkContext,
+    predictions: Location,
+    models: Sequence[str],
+    settings: Evaluation,
+    groups: Sequence[str] = (),
+    with_state: Sequence[str] = (),
+    bucket_rows: int = BUCKET_ROWS,
 ) -> tuple[Tables, dict[str, Any]]:
-    """The tables by name, and facts for the manifest."""
-    models = predictions.models
-    rows, responses = predictions.rows()
-    last_single = int(max(single_opportunities(settings.ranges()), key=int, default=1))
-    phases = list(dict.fromkeys([settings.early, settings.late]))
-    jobs: dict[str, Callable[[], pd.DataFrame]] = {
-        "mastery": lambda: summaries.mastery(rows, models, settings.mastery_thresholds, predictions.with_state),
-        "calibration": lambda: summaries.calibration(responses, models, phases),
-        "attrition": lambda: summaries.attrition(rows),
-    }
-    if len(models) > 1:
-        jobs["gap_shares"] = lambda: summaries.gap_shares(responses, models, last_single)
-    # A second stream of jobs keeps the cores busy while the driver plans the first.
-    beside = ThreadPoolExecutor(1)
-    try:
-        running = {name: beside.submit(job) for name, job in jobs.items()}
-        members = unit_rows(rows, responses, predictions.groups, settings.new_student_responses)
-        tables, facts = metric_tables(members, models, settings, bucket_rows)
-        return tables | {name: job.result() for name, job in running.items()}, facts
-    finally:
-        beside.shutdown(wait=False, cancel_futures=True)
-
-
-def metric_tables(
-    members: DataFrame, models: Sequence[str], settings: Evaluation, bucket_rows: int = BUCKET_ROWS
-) -> tuple[Tables, dict[str, Any]]:
-    units, buckets = plan_buckets(members, len(models), bucket_rows)
+    """The tables by name, and facts for the manifest. `with_state` lists the models that give P(mastered)."""
+    estimator = Estimator(context, [predictions], Design(models, groups, settings.new_student_responses), bucket_rows)
+    units = estimator.units
     figures = Figures(units, settings.ranges())
     top = top_skills(units, settings.top_skills)
     scoped = scopes(figures.strata, top)
@@ -85,7 +46,8 @@ def metric_tables(
     lead_change = lead_change.assign(early=settings.early, late=settings.late)
     gaps = figures.add(group_gaps(figures.strata, units), ["system", "kind", "group", "versus", "opportunities"])
 
-    estimates = estimate(members, buckets, settings.ranges(), figures.members())
+    summarise = partial(summaries.summarise, models=models, with_state=with_state, settings=settings)
+    estimates, blocks = estimator.estimate(settings.ranges(), figures.members(), summarise)
     cold = figures.strata[figures.strata["kind"] == COLD_START].rename(columns={"name": "cold_start"})
     cold = cold[["system", "cold_start", "opportunities", "row"]]
     tables = {
@@ -98,7 +60,7 @@ def metric_tables(
     tables["equivalence"] = equivalence(tables["differences"], settings.equivalence_margin)
     group_tables, withheld = _group_tables(estimates, figures.strata, gaps, models)
     facts = {"top_skills": top.groupby("system")["name"].agg(list).to_dict(), "groups_withheld": withheld}
-    return tables | group_tables, facts
+    return tables | summaries.conclude(blocks, units) | group_tables, facts
 
 
 def _group_tables(

@@ -11,7 +11,7 @@ import pandas as pd
 from kt_core.schemas import METRICS
 from kt_spark.evaluation import intervals
 from kt_spark.evaluation.estimator import Estimates
-from kt_spark.evaluation.units import GROUP, OVERALL, SKILL
+from kt_spark.evaluation.units import GROUP, OVERALL, SKILL, UNIT
 
 SCOPE = ["system", "scope", "skill"]
 _SHARES = ("auc", "auc_within_fold", "accuracy", "base_rate")
@@ -26,7 +26,7 @@ class Figures:
         self._n_strata = len(units) * len(ranges)
         self._members: list[pd.DataFrame] = []
         self._n_figures = 0
-        self.strata = units.drop(columns="responses").assign(unit=np.arange(len(units)))
+        self.strata = units[UNIT]
         self.strata = self.strata.merge(pd.DataFrame({"opportunities": ranges}), how="cross")
         self.strata["stratum"] = self.strata["row"] = np.arange(self._n_strata)
 
@@ -44,7 +44,7 @@ class Figures:
 
 def top_skills(units: pd.DataFrame, n: int) -> pd.DataFrame:
     """Each system's skills with most responses; among equals, the first by name."""
-    skills = units[units["kind"] == SKILL].sort_values(["responses", "name"], ascending=[False, True])
+    skills = units[units["kind"] == SKILL].sort_values(["predictions", "name"], ascending=[False, True])
     return skills.groupby("system").head(n)[["system", "name"]]
 
 
@@ -62,7 +62,7 @@ def scopes(strata: pd.DataFrame, top: pd.DataFrame) -> pd.DataFrame:
 
 def group_gaps(strata: pd.DataFrame, units: pd.DataFrame) -> pd.DataFrame:
     """The strata of each gap between groups, with `group`, `versus` and `sign`."""
-    groups = units[units["kind"].str.startswith(GROUP)].sort_values(["responses", "name"], ascending=[False, True])
+    groups = units[units["kind"].str.startswith(GROUP)].sort_values(["predictions", "name"], ascending=[False, True])
     pairs = []
     for (system, kind), names in groups.groupby(["system", "kind"])["name"]:
         every = combinations(names, 2) if len(names) <= _ALL_PAIRS_UP_TO else ((names.iloc[0], n) for n in names[1:])

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_core.errors import ColdstartError, InputError
+from kt_core.errors import InputError
 from kt_core.storage import Location
 from kt_spark.reading.container import ENCODING_ADVICE, Batch, Container, normalised, open_bytes
 from kt_spark.reading.delimited import MAX_ROW_BYTES, Delimited
@@ -29,19 +29,17 @@ from kt_spark.reading.times import Clock, parse_times
 
 MAX_FIELD_BYTES = 32_768
 _HEAD_BYTES = 1 << 18
-_ROWS_PER_BATCH = 100_000
+_ROWS_PER_BATCH = 200_000
 
-# What every decoded row has besides its roles. `weight` is the number of the log's rows that it stands for.
+# What every decoded row has besides its roles.
 BOOKKEEPING = pa.schema(
     {
         "file": pa.int32(),
         "row": pa.int64(),
-        "weight": pa.int64(),
         "blank": pa.bool_(),
         "time": pa.int64(),
         "date_order": pa.int8(),
         "problem": pa.string(),
-        "fatal": pa.string(),
     }
 )
 
@@ -114,26 +112,24 @@ class Decoder:
         return pa.schema([*BOOKKEEPING, *(pa.field(role, pa.string()) for role in self.columns)])
 
     def decode(self, pieces: Iterable[Piece]) -> Iterator[pa.RecordBatch]:
-        """An unreadable file gives one row with `fatal` set: an exception would be retried, then mangled."""
         waiting: list[pa.RecordBatch] = []
         n_waiting = 0
         for piece in pieces:
-            try:
-                with explained(piece.file.location):
-                    for batch in self._read(piece):
-                        # Small files are finished together, since each step has a cost per call.
-                        if waiting and (n_waiting >= _ROWS_PER_BATCH or batch.schema != waiting[0].schema):
-                            yield self.finish(pa.concat_batches(waiting))
-                            waiting, n_waiting = [], 0
-                        waiting.append(batch)
-                        n_waiting += len(batch)
-            except ColdstartError as error:
-                failure = {"file": piece.index, "row": 0, "weight": 0, "fatal": str(error)}
-                yield pa.RecordBatch.from_pylist([failure], self.schema)
+            for batch in self._read(piece):
+                # Small files are finished together, since each step has a cost per call.
+                if waiting and (n_waiting >= _ROWS_PER_BATCH or batch.schema != waiting[0].schema):
+                    yield self.finish(pa.concat_batches(waiting))
+                    waiting, n_waiting = [], 0
+                waiting.append(batch)
+                n_waiting += len(batch)
         if waiting:
             yield self.finish(pa.concat_batches(waiting))
 
     def _read(self, piece: Piece) -> Iterator[pa.RecordBatch]:
+        with explained(piece.file.location):
+            yield from self._read_unexplained(piece)
+
+    def _read_unexplained(self, piece: Piece) -> Iterator[pa.RecordBatch]:
         container, encoding = open_container(piece, self.wanted, self.stated_encoding)
         where, header = str(piece.file.location), header_of(container, piece.file)
         self._check_matches(where, header, container)
@@ -191,7 +187,6 @@ class Decoder:
     def finish(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Roles as trimmed text, null where empty, and the time parsed."""
         n, problem = len(batch), batch["problem"]
-        fatal: pa.Array = pa.nulls(n, pa.string())
         time, date_order = pa.nulls(n, pa.int64()), pa.nulls(n, pa.int8())
         blank, roles = problem.is_null(), {}
         for role, name in self.columns.items():
@@ -210,8 +205,7 @@ class Decoder:
                 problem = pc.if_else(too_long, message, problem)
                 text = pc.if_else(too_long, pc.utf8_slice_codeunits(text, 0, 80), text)
             roles[role] = text
-        weight = pa.array(np.ones(n, dtype=np.int64))
-        bookkeeping = [batch["file"], batch["row"], weight, blank, time, date_order, problem, fatal]
+        bookkeeping = [batch["file"], batch["row"], blank, time, date_order, problem]
         return pa.RecordBatch.from_arrays([*bookkeeping, *roles.values()], schema=self.schema)
 
 

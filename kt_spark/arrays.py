@@ -1,0 +1,95 @@
+"""Small steps between Arrow columns and NumPy arrays that the stages share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+Index = NDArray[np.int64]
+# Rows as named columns of equal length.
+Columns = dict[str, pa.Array]
+
+
+def columns_of(table: pa.Table | pa.RecordBatch) -> Columns:
+    whole = (column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column for column in table.columns)
+    return dict(zip(table.column_names, whole, strict=True))
+
+
+def mask(condition: pa.Array) -> Mask:
+    """Null counts as false."""
+    return np.asarray(condition.fill_null(False))
+
+
+def is_one_of(text: pa.Array, *choices: str) -> Mask:
+    """Whatever the case."""
+    return mask(per_value(text, lambda value: value.casefold() in choices, pa.bool_()))
+
+
+def where(condition: Mask, value: Any, otherwise: Any = None) -> pa.Array:
+    return pc.if_else(pa.array(condition), value, otherwise)
+
+
+def per_value(text: pa.Array, function: Callable[[str], Any], kind: pa.DataType) -> pa.Array:
+    """A Python function of each value, called once for each distinct one. Null stays null."""
+    encoded = text.dictionary_encode()
+    return pa.array([function(value) for value in encoded.dictionary.to_pylist()], kind).take(encoded.indices)
+
+
+def numbers(text: pa.Array) -> NDArray[np.float64]:
+    """With a point or a comma. NaN where the text is not a number."""
+    is_number = pc.match_substring_regex(text, r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?$")
+    return np.asarray(pc.replace_substring(pc.if_else(is_number, text, None), ",", ".").cast(pa.float64()))
+
+
+def codes(text: pa.Array) -> Index:
+    """Equal values get equal numbers from 0, and null gets -1."""
+    return np.asarray(text.dictionary_encode().indices.fill_null(-1)).astype(np.int64)
+
+
+def group_ids(first: NDArray[Any], *others: NDArray[Any]) -> Index:
+    """Number the combinations of these integers from 0, in order of first appearance."""
+    ids = pd.factorize(first)[0]
+    for other in others:
+        inner, distinct = pd.factorize(other)
+        if distinct.size > 1:
+            ids = pd.factorize(ids * distinct.size + inner)[0]
+    return np.asarray(ids, np.int64)
+
+
+def is_first(ids: Index) -> Mask:
+    """Where each of `group_ids`' numbers first appears."""
+    return np.asarray(np.diff(np.maximum.accumulate(ids), prepend=-1) > 0)
+
+
+def changes(*keys: NDArray[Any]) -> Mask:
+    """Where a run of equal keys starts."""
+    starts = np.zeros(keys[0].size, np.bool_)
+    starts[:1] = True
+    for key in keys:
+        starts[1:] |= key[1:] != key[:-1]
+    return starts
+
+
+def places(starts: Mask) -> Index:
+    """Each row's place in its run, from 0."""
+    index = np.arange(starts.size)
+    return np.asarray(index - np.maximum.accumulate(np.where(starts, index, 0)))
+
+
+def sorting(*keys: NDArray[Any]) -> Index:
+    """The stable order by these keys, the first most significant."""
+    varying = [key for key in keys if key.size and (key != key[0]).any()]
+    return np.lexsort(varying[::-1]) if varying else np.arange(keys[0].size)
+
+
+def ranks(text: pa.Array) -> Index:
+    """Numbers that sort as the text does, with null first."""
+    names = pc.unique(text).drop_null().sort()
+    return np.asarray(pc.index_in(text, names).fill_null(-1)).astype(np.int64)
