@@ -19,7 +19,7 @@ BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "boost": ("kt_ray.models.boost:Boost", {}),
     "bkt-forget": ("kt_ray.models.bkt:BKT", {"forget": (0.0, 0.5)}),
     "dkvmn-items": ("kt_ray.models.dkvmn:DKVMN", {"items": True}),
-    "dkvmn-apart": ("kt_ray.models.dkvmn:DKVMN", {"skills_apart": True}),
+    "dkvmn-apart": ("kt_ray.models.dkvmn:DKVMN", {"skills_apart": True, "batch_size": 256}),
     "lr-own": ("kt_ray.models.best_lr:BestLR", {"other_skills": False, "items": False}),
     "lr-skills": ("kt_ray.models.best_lr:BestLR", {"items": False}),
     "lr-item": ("kt_ray.models.best_lr:BestLR", {"other_skills": False}),

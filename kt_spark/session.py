@@ -59,6 +59,8 @@ def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
         "spark.driver.extraJavaOptions": " ".join(java_options),
         "spark.driver.memory": settings.memory,
         "spark.driver.maxResultSize": "0",
+        "spark.python.daemon.module": "kt_spark.daemon",
+        "spark.executorEnv.PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.local.dir": str(scratch),

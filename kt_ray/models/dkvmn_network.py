@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from kt_ray.models.dkvmn_scan import plan_steps, scan
 from kt_ray.models.histories import Histories
+from kt_ray.models.training import rows_of
 
 if TYPE_CHECKING:
     from kt_ray.models.dkvmn import DKVMN
 
 
 class Network(nn.Module):
-    def __init__(self, model: DKVMN, n_skills: int) -> None:
+    def __init__(self, model: DKVMN, n_skills: int, n_items: int) -> None:
         super().__init__()
         self.skill_keys = nn.Parameter(torch.empty(n_skills, model.key_width))
         self.answer_values = nn.Parameter(torch.empty(2 * n_skills, model.value_width))
@@ -39,23 +40,31 @@ class Network(nn.Module):
                 nn.init.zeros_(parameter)
             else:
                 nn.init.normal_(parameter, std=0.1)
+        # Item 0 is any that training never met.
+        self.item_ease = nn.Parameter(torch.zeros(n_items + 1)) if model.items else None
+        self.summary_of_item = nn.Parameter(0.1 * torch.randn(model.summary_width)) if model.items else None
 
     def forward(self, batch: Histories) -> Tensor:
         # All but the memory depends only on (skill, answer), so it is computed once for each in the batch.
         skills, key_of_row = np.unique(batch.skill, return_inverse=True)
         answers, value_of_row = np.unique(2 * batch.skill + batch.correct, return_inverse=True)
-        keys, values = _rows(self.skill_keys, skills), _rows(self.answer_values, answers)
+        keys, values = rows_of(self.skill_keys, skills), rows_of(self.answer_values, answers)
         reads = scan(
             self.first_memory,
             torch.softmax(keys @ self.slot_keys.T, dim=1),
             torch.sigmoid(self.erase(values)),
-            torch.tanh(self.add(values)),
+            _tanh(self.add(values)),
             plan_steps(batch, key_of_row, value_of_row),
         )
-        queries = self.summary_of_query(torch.tanh(self.query(keys)))
-        summary = torch.addmm(_rows(queries, key_of_row), reads, self.summary_of_read)
-        return self.output(torch.tanh(summary)).squeeze(1)
+        queries = rows_of(self.summary_of_query(_tanh(self.query(keys))), key_of_row)
+        if self.item_ease is None or self.summary_of_item is None:
+            ease = torch.zeros((), device=reads.device)
+        else:
+            ease = rows_of(self.item_ease, batch.item + 1)
+            queries = queries + ease[:, None] * self.summary_of_item
+        return _tanh(torch.addmm(queries, reads, self.summary_of_read)) @ self.output.weight[0] + self.output.bias + ease
 
 
-def _rows(table: Tensor, index: np.ndarray) -> Tensor:
-    return table.index_select(0, torch.as_tensor(index, dtype=torch.int64, device=table.device))
+def _tanh(x: Tensor) -> Tensor:
+    """On a CPU, PyTorch's sigmoid is four times as fast as its tanh."""
+    return 2 * torch.sigmoid(2 * x) - 1

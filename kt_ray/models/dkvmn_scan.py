@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kt_core.kernel import kernel
+from kt_core.kernel import inlined, kernel
 from kt_ray.models.histories import Histories
 from kt_ray.models.simd import LANES, load, store, zeros
 
 Array = NDArray[Any]
 NONE = -1
+_SLOTS_AT_ONCE = 4
 
 
 class Steps(NamedTuple):
@@ -47,9 +48,10 @@ def scan(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tenso
     """The reads (rows, width), from the first memory (slots, width), w (keys, slots), and e and a
     (values, width)."""
     width = memory.shape[1]
-    spare = -width % LANES
+    spare, spare_slots = -width % LANES, -len(memory) % _SLOTS_AT_ONCE
     # Row 0 of the padded e and a is zero: the write that changes nothing.
-    tables = (pad(memory, (0, spare)), w, pad(e, (0, spare, 1, 0)), pad(a, (0, spare, 1, 0)))
+    memory, w = pad(memory, (0, spare, 0, spare_slots)), pad(w, (0, spare_slots))
+    tables = (memory, w, pad(e, (0, spare, 1, 0)), pad(a, (0, spare, 1, 0)))
     steps = steps._replace(value=steps.value - NONE)
     reads = _FusedScan.apply(*tables, steps) if memory.is_cpu else scan_by_loop(*tables, steps)
     return reads[:, :width] if spare else reads
@@ -104,6 +106,13 @@ def _order_steps(offsets: Array, responses: Array) -> tuple[Array, Array, Array]
     return step_offsets, reads, writes
 
 
+@inlined
+def _read_and_write(state: Array, w: Array, k: Any, slot: int, erase: Any, add: Any) -> Any:
+    m, weight = load(state, slot * LANES), w[k, np.uint64(slot)]
+    store(state, slot * LANES, m + weight * (add - m * erase))
+    return weight * m
+
+
 @kernel
 def _forward(
     reads: Array,
@@ -124,11 +133,15 @@ def _forward(
                 store(state, i * LANES, load(memory, i * width + column))
             for t in range(offsets[s], offsets[s + 1]):
                 k, v = np.uint64(key[t]), value[t] * width + column
-                erase, add, read = load(e, v), load(a, v), zeros(memory)
-                for i in range(slots):
-                    m, weight = load(state, i * LANES), w[k, i]
-                    read += weight * m
-                    store(state, i * LANES, m + weight * (add - m * erase))
+                erase, add = load(e, v), load(a, v)
+                read = zeros(memory)
+                for i in range(0, slots, _SLOTS_AT_ONCE):
+                    # Adding slot by slot would make each addition wait for the last.
+                    read += (
+                        _read_and_write(state, w, k, i, erase, add) + _read_and_write(state, w, k, i + 1, erase, add)
+                    ) + (
+                        _read_and_write(state, w, k, i + 2, erase, add) + _read_and_write(state, w, k, i + 3, erase, add)
+                    )
                 if row[t] != NONE:
                     store(reads, row[t] * width + column, read)
 
@@ -176,8 +189,9 @@ def _backward(
                     through_erase = d_read - g * erase
                     cell = d_weights + i * LANES
                     store(d_w, cell, load(d_w, cell) + g * add + m * through_erase)
-                    d_add += weight * g
-                    d_erase -= weight * g * m
+                    written = weight * g
+                    d_add += written
+                    d_erase -= written * m
                     store(d_state, i * LANES, g + weight * through_erase)
                 store(d_e, v, load(d_e, v) + d_erase)
                 store(d_a, v, load(d_a, v) + d_add)

@@ -68,6 +68,12 @@ class Histories:
         within = np.arange(starts.size - 1) - np.repeat(first[:-1], np.diff(first))
         return replace(self, offsets=np.append(starts[:-1][within % responses == 0], self.n_rows))
 
+    def by_skill(self) -> tuple[Histories, NDArray[np.int64]]:
+        """Each student's rows on each skill as a history of its own, and where its rows came from."""
+        owner = self.student() << 32 | self.skill
+        rows = np.argsort(owner, kind="stable")
+        return self._take(rows, np.append(np.flatnonzero(np.diff(owner[rows], prepend=-1)), rows.size)), rows
+
     def compact(self) -> Histories:
         """The same rows, naming only the skills and items that occur in them."""
         skill, skills_used = _renumber(self.skill, self.skills.size)

@@ -20,6 +20,8 @@ class NeuralModel(Model):
     """PyTorch is imported only to fit or predict, so that checking settings stays quick."""
 
     uses_gpu: ClassVar[bool] = True
+    # True if the network pads a batch to its longest history. Batches are then made of like lengths.
+    pads: ClassVar[bool] = False
 
     # `sgd` is the recipe of the DKVMN paper: momentum, a clipped gradient and a decaying rate.
     optimizer: Literal["adam", "sgd"] = "adam"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from kt_ray.models.base import Weights, split_off_validation, validation_score
 from kt_ray.models.histories import Histories
@@ -33,13 +35,11 @@ def fit(model: NeuralModel, train: Histories, rng: np.random.Generator) -> Weigh
     with torch.random.fork_rng():
         torch.manual_seed(int(rng.integers(2**63)))
         network = model.network(train.skills.size, train.items.size).to(device())
-        optimizer = new_optimizer(model, network)
+        optimizer = Optimizer(model, network)
         best: Weights = {}
         best_score, best_epoch = -np.inf, 0
         for epoch in range(model.epochs):
-            if model.optimizer == "sgd":
-                optimizer.param_groups[0]["lr"] = model.learning_rate * _DECAY ** (epoch // _EPOCHS_PER_DECAY)
-            run_epoch(model, network, optimizer, chunks, rng)
+            run_epoch(model, network, optimizer, chunks, epoch, rng)
             score = validation_score(validation.correct, _probabilities(network, validation))
             if score > best_score or not best:
                 best_score, best_epoch = score, epoch
@@ -49,30 +49,48 @@ def fit(model: NeuralModel, train: Histories, rng: np.random.Generator) -> Weigh
     return {**best, "best_epoch": np.array(best_epoch + 1.0), "validation_auc": np.array(best_score)}
 
 
-def new_optimizer(model: NeuralModel, network: nn.Module) -> torch.optim.Optimizer:
-    if model.optimizer == "sgd":
-        return torch.optim.SGD(network.parameters(), lr=model.learning_rate, momentum=_MOMENTUM)
-    return torch.optim.Adam(network.parameters(), lr=model.learning_rate, fused=True)
+class Optimizer:
+    """PyTorch's own update rules, called as functions: its optimizer classes take seconds to import."""
+
+    def __init__(self, model: NeuralModel, network: nn.Module) -> None:
+        self._model, self._parameters = model, list(network.parameters())
+        self._first, self._second = ([torch.zeros_like(p) for p in self._parameters] for _ in range(2))
+        self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
+
+    def step(self, loss: torch.Tensor, epoch: int) -> None:
+        gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters, materialize_grads=True)]
+        rate = self._model.learning_rate
+        shared: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
+        usual: dict[str, Any]
+        with torch.no_grad():
+            if self._model.optimizer == "adam":
+                moments = (self._first, self._second, [], self._steps)
+                usual = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+                adam(self._parameters, gradients, *moments, fused=True, lr=rate, **usual, **shared)
+            else:
+                norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
+                clipped = [gradient * (_GRADIENT_NORM / norm).clamp(max=1) for gradient in gradients]
+                rate *= _DECAY ** (epoch // _EPOCHS_PER_DECAY)
+                usual = {"momentum": _MOMENTUM, "dampening": 0.0, "nesterov": False}
+                sgd(self._parameters, clipped, list(self._first), lr=rate, **usual, **shared)
 
 
 def run_epoch(
-    model: NeuralModel,
-    network: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    chunks: Histories,
-    rng: np.random.Generator,
+    model: NeuralModel, network: nn.Module, optimizer: Optimizer, chunks: Histories, epoch: int, rng: np.random.Generator
 ) -> None:
     network.train()
     order = rng.permutation(chunks.n_students)
-    for first in range(0, order.size, model.batch_size):
+    if model.pads:
+        order = order[np.argsort(np.diff(chunks.offsets)[order], kind="stable")]
+    for first in rng.permutation(np.arange(0, order.size, model.batch_size)):
         batch = chunks.select(order[first : first + model.batch_size])
         logits = network(batch)
         correct = torch.from_numpy(batch.correct).to(logits)
-        optimizer.zero_grad()
-        (binary_cross_entropy_with_logits(logits, correct, reduction="sum") / model.batch_size).backward()
-        if model.optimizer == "sgd":
-            nn.utils.clip_grad_norm_(network.parameters(), _GRADIENT_NORM)
-        optimizer.step()
+        optimizer.step(binary_cross_entropy_with_logits(logits, correct, reduction="sum") / model.batch_size, epoch)
+
+
+def rows_of(table: torch.Tensor, index: NDArray[Any]) -> torch.Tensor:
+    return table.index_select(0, torch.as_tensor(index, dtype=torch.int64, device=table.device))
 
 
 def predict(model: NeuralModel, weights: Weights, data: Histories) -> NDArray[np.float64]:

@@ -1,0 +1,20 @@
+"""The parent of embedded Spark's Python workers. It loads the libraries once, and each worker is forked from it."""
+
+import gc
+import sys
+
+
+def main() -> None:
+    # Spark puts zipped sources of PySpark first, which would be compiled anew. The installed copy is the same.
+    sys.path[:] = [path for path in sys.path if not path.endswith((".jar", "pyspark.zip", "-src.zip"))]
+    from pyspark import daemon
+
+    import kt_spark.evaluation.evaluate
+    import kt_spark.prepare  # noqa: F401
+
+    gc.freeze()  # Spark collects garbage after every task, which would walk all that was loaded.
+    daemon.manager()
+
+
+if __name__ == "__main__":
+    main()
