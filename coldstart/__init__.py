@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from coldstart.api import check_model, compare_runs, fit, load, model, run, session, simulate
+    from coldstart.api import check_model, compare_runs, load, model, run, session, simulate
     from coldstart.results import Results
+    from coldstart.single import fit
     from kt_core.errors import ColdstartError
     from kt_ray.models.base import Model, Prediction, Weights
     from kt_ray.models.histories import Histories
@@ -32,6 +33,7 @@ _HOMES = {
     "ColdstartError": "kt_core.errors",
     "Histories": "kt_ray.models.histories",
     "Results": "coldstart.results",
+    "fit": "coldstart.single",
     **dict.fromkeys(["Model", "Prediction", "Weights"], "kt_ray.models.base"),
 }
 

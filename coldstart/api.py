@@ -1,1 +1,140 @@
+"""The Python interface. Each function takes the settings of docs/settings.md as keyword arguments."""
 
+from __future__ import annotations
+
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from coldstart import simulation
+from coldstart.config import Raw, gather, nested, settle
+from coldstart.registry import build_model
+from coldstart.results import Results
+from kt_core.errors import InputError, SettingsError
+from kt_core.settings import DEFAULT_SYSTEM, overlay
+from kt_core.storage import Location
+from kt_ray.models import checks
+from kt_ray.models.base import Model
+
+if TYPE_CHECKING:
+    from coldstart.compare import Comparison
+
+Path = str | os.PathLike[str]
+
+
+def run(
+    logs: Any = None,
+    out: Path | None = None,
+    *,
+    models: str | Sequence[str] | Mapping[str, str | Model] | None = None,
+    config: Path | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Results:
+    """Run the whole study. A failed gate raises nothing: see `results.gates["status"]`.
+
+    `logs` is a path, a pandas or Spark frame, a list of paths, or a dict of any of these by system.
+    `models` lists names, or maps labels to names or to `Model` objects. With no `out`, a temporary folder is used.
+    """
+    from coldstart import pipeline
+
+    instances = {}
+    if isinstance(models, Mapping):
+        instances = {label: one for label, one in models.items() if isinstance(one, Model)}
+        settings |= {
+            label: {"model": one} | settings.get(label, {}) for label, one in models.items() if isinstance(one, str)
+        }
+    elif models is not None and not all(isinstance(name, str) for name in models):
+        raise SettingsError("models: give a Model object a label, as in models={'mine': MyModel(), 'bkt': 'bkt'}.")
+    names = models if models is None or isinstance(models, str) else list(models)
+    with ExitStack() as cleanup:
+        by_system = logs if isinstance(logs, Mapping) else {} if logs is None else {DEFAULT_SYSTEM: logs}
+        arguments = [f"{name}={log}" for name, given in by_system.items() for log in _as_logs(given, cleanup)]
+        raw = overlay(gather(arguments, config and os.fspath(config), models=names), _plain(settings))
+        raw["out"] = os.fspath(out) if out is not None else raw.get("out") or tempfile.mkdtemp(prefix="coldstart-")
+        return pipeline.run(settle(raw), overwrite, instances)
+
+
+def _plain(settings: Mapping[str, Any]) -> Raw:
+    """Paths and dates as text, and dotted keys as sections."""
+    raw: Raw = {}
+    for key, value in settings.items():
+        text = os.fspath(value) if isinstance(value, os.PathLike) else value
+        raw = overlay(raw, nested(key, text.isoformat() if hasattr(text, "isoformat") else text))
+    return raw
+
+
+def _as_logs(given: Any, cleanup: ExitStack) -> list[str]:
+    if isinstance(given, list | tuple):
+        return [log for one in given for log in _as_logs(one, cleanup)]
+    if isinstance(given, str | os.PathLike):
+        return [os.fspath(given)]
+    if isinstance(given, pd.DataFrame):
+        path = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "frame.parquet")
+        Location.of(path).write_table(
+            pa.Table.from_arrays(list(map(_as_column, given.items())), list(map(str, given.columns)))
+        )
+        return [path]
+    if hasattr(given, "createGlobalTempView"):
+        view = f"coldstart_{uuid.uuid4().hex}"
+        given.createGlobalTempView(view)
+        cleanup.callback(given.sparkSession.catalog.dropGlobalTempView, view)
+        return [f"table:global_temp.{view}"]
+    raise InputError(f"A log is a path, a pandas frame or a Spark frame, not {type(given).__name__}.")
+
+
+def _as_column(named: tuple[Any, pd.Series]) -> pa.Array:
+    """A column of Python objects may mix numbers with text, and ids are text."""
+    _, column = named
+    if column.dtype == object:
+        column = column.map(
+            lambda cell: "~~".join(map(str, cell)) if isinstance(cell, list | tuple | np.ndarray) else str(cell),
+            "ignore",
+        )
+    return pa.array(column, from_pandas=True)
+
+
+def load(run: Path) -> Results:
+    """Reopen a finished run."""
+    return Results.load(run)
+
+
+def compare_runs(before: Results | Path, after: Results | Path) -> Comparison:
+    """What `coldstart compare` shows, as frames."""
+    from coldstart.compare import compare
+
+    first, second = (one if isinstance(one, Results) else load(one) for one in (before, after))
+    return compare(first, second)
+
+
+@contextmanager
+def session(**settings: Any) -> Iterator[None]:
+    """Keep one embedded Spark and Ray up for all the runs in this block, which then skip their start-up."""
+    from coldstart.engines import Engines
+
+    with Engines(settle(_plain(settings))) as engines:
+        engines.spark(and_ray=True)
+        engines.start_ray()
+        yield
+
+
+def simulate(students: int = 1000, skills: int = 20, responses: int | None = None, seed: int = 0) -> pd.DataFrame:
+    """A simulated plain log. `responses` is the total, by default 60 a student."""
+    return pa.concat_tables(simulation.simulate(students, skills, responses, seed)).to_pandas()
+
+
+def model(name: str, **settings: Any) -> Model:
+    """A built-in or installed model, or `package.module:Class`, with these settings."""
+    return build_model(name, settings)
+
+
+def check_model(one: Model | str) -> list[str]:
+    """Run the no-leak suite. Returns the checks passed, or raises at the first that fails."""
+    return checks.check_model(model(one) if isinstance(one, str) else one)

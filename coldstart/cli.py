@@ -156,9 +156,8 @@ def simulate(
     """Write a simulated log."""
     from coldstart import simulation
 
-    responses = 60 * students if responses is None else responses
     simulation.write_simulated(simulation.simulate(students, skills, responses, seed), out, overwrite)
-    console.say(f"Simulated {responses:,} responses of {students:,} students on {skills:,} skills: {out}")
+    console.say(f"Simulated {students:,} students on {skills:,} skills: {out}")
 
 
 @app.command()

@@ -21,11 +21,12 @@ _FIRST_SECOND = 1_704_067_200  # 2024-01-01, UTC.
 _DAYS = 180
 
 
-def simulate(students: int, skills: int, responses: int, seed: int = 0) -> Iterator[pa.Table]:
+def simulate(students: int, skills: int, responses: int | None, seed: int = 0) -> Iterator[pa.Table]:
     """Exactly `responses` rows in all, in pieces of whole students, as a plain log with a `school` column.
 
     logit P(correct) = ability + aptitude for the skill + ease of skill and item + rate * log(opportunity)
     """
+    responses = 60 * students if responses is None else responses
     if min(students, skills) < 1 or responses < students or seed < 0:
         raise SettingsError("--responses counts all students together, so it must be at least --students; and "
                             "--students and --skills must be at least 1, and --seed at least 0.")  # fmt: skip

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from kt_core.run_folder import prediction_rows
 from kt_ray import saving
-from kt_ray.models.fitted import fit
-from kt_ray.models.histories import Histories
+from kt_ray.models.fitted import fit, fitting_units
 from kt_ray.models.tabular import sorted_histories
 from kt_ray.plan import ALL_STUDENTS, Task
 from kt_ray.shards import HISTORY_COLUMNS, draws, shards
@@ -33,17 +31,6 @@ def run_task(task: Task) -> None:
     task.receipt.write_json(receipt | {"seconds": time.perf_counter() - started})
 
 
-def _by_skill(task: Task, histories: Histories) -> Iterator[tuple[str | None, NDArray[np.int64]]]:
-    """What each fit is for, and its students."""
-    students = np.arange(histories.n_students)
-    if task.skills is None:
-        yield None, students
-        return
-    skill = histories.skill[histories.offsets[:-1]]
-    for own in np.split(students, np.flatnonzero(np.diff(skill)) + 1):
-        yield histories.skills[skill[own[0]]], own
-
-
 def _fit(task: Task) -> tuple[saving.Fits, float]:
     """The fits, and the smallest share of its training students that any of them had to make do with."""
     shares = {key: min(1.0, task.max_training_responses / max(n, 1)) for key, n in task.training_rows.items()}
@@ -55,7 +42,7 @@ def _fit(task: Task) -> tuple[saving.Fits, float]:
     fold_of, draw = table["fold"].to_numpy()[first_rows], draws(table["student"].take(first_rows), task.seed)
     del table
     fits: saving.Fits = {}
-    for skill, students in _by_skill(task, histories):
+    for skill, students in fitting_units(histories, task.model):
         for fold in task.folds if skill is None else (*task.folds, ALL_STUDENTS):
             training = students[(fold_of[students] != fold) & (draw[students] <= shares[skill, fold])]
             if training.size:
@@ -86,14 +73,11 @@ def predict_table(task: Task, fits: saving.Fits, table: pa.Table) -> pa.Table:
     folds = table["fold"].to_numpy()
     fold_of = folds[rows[histories.offsets[:-1]]]
     p, mastered = np.full((2, len(table)), np.nan)
-    for skill, students in _by_skill(task, histories):
+    for skill, students in fitting_units(histories, task.model):
         for fold in task.folds:
             held_out = students[fold_of[students] == fold]
             if held_out.size and (skill, fold) in fits:
-                made = fits[skill, fold].predict(histories.select(held_out))
-                own_rows = rows[histories.rows_of(held_out)[0]]
-                p[own_rows] = made.p
-                mastered[own_rows] = np.nan if made.p_mastered is None else made.p_mastered
+                fits[skill, fold].predict_into(p, mastered, histories, held_out, rows)
     fallback = np.isnan(p)
     opportunity = np.minimum(table["opportunity"].to_numpy()[fallback], task.fallback.shape[1])
     p[fallback] = task.fallback[folds[fallback], opportunity - 1]

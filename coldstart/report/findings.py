@@ -62,6 +62,8 @@ def holds(view: SystemView, model: str, scope: str = "overall") -> str:
 
 def _lead(view: SystemView) -> str:
     model, over = str(view.leader), view.reference
+    if view.lead(model, over, view.early).value < 0:
+        model, over = over, model
     early, late = (view.lead(model, over, span) for span in (view.early, view.late))
     change = view.lead_change(model, over)
     leads = f"The lead of {model} over {over} is {early.text()} at {view.early} and {late.text()} at {view.late}."
@@ -86,11 +88,13 @@ def _share(view: SystemView) -> str:
 def _equivalence(view: SystemView) -> str:
     for row in view.of_pair("equivalence", str(view.leader), view.reference, scope="overall").itertuples():
         margin = f"{row.margin:g} AUC"
-        return {
-            "equivalent": f"They are equivalent, within {margin}, from opportunity {row.from_opportunity} to {row.through}.",
-            "different": f"At opportunity {row.through} they still differ by more than {margin}.",
-            "undecided": f"Up to opportunity {row.through}, the data cannot show them to be equivalent within {margin}.",
-        }[row.verdict]
+        if row.verdict == "equivalent":
+            return (
+                f"They are equivalent, within {margin}, from opportunity {row.from_opportunity:.0f} to {row.through}."
+            )
+        if row.verdict == "different":
+            return f"At opportunity {row.through} they still differ by more than {margin}."
+        return f"Up to opportunity {row.through}, the data cannot show them to be equivalent within {margin}."
     return ""
 
 

@@ -86,7 +86,9 @@ def every_metric(view: SystemView) -> Table:
 def leads(view: SystemView) -> Table:
     def equivalent_from(model: str, scope: str) -> str:
         rows = view.of_pair("equivalence", model, view.reference, scope=scope).itertuples()
-        return next((str(row.from_opportunity) if row.verdict == "equivalent" else row.verdict for row in rows), "-")
+        return next(
+            (f"{row.from_opportunity:.0f}" if row.verdict == "equivalent" else row.verdict for row in rows), "-"
+        )
 
     rows = [
         {

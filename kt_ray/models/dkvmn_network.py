@@ -62,7 +62,9 @@ class Network(nn.Module):
         else:
             ease = rows_of(self.item_ease, batch.item + 1)
             queries = queries + ease[:, None] * self.summary_of_item
-        return _tanh(torch.addmm(queries, reads, self.summary_of_read)) @ self.output.weight[0] + self.output.bias + ease
+        return (
+            _tanh(torch.addmm(queries, reads, self.summary_of_read)) @ self.output.weight[0] + self.output.bias + ease
+        )
 
 
 def _tanh(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ their state stays in the nearest cache. The backward pass recomputes the memory 
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,8 +54,17 @@ def scan(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tenso
     memory, w = pad(memory, (0, spare, 0, spare_slots)), pad(w, (0, spare_slots))
     tables = (memory, w, pad(e, (0, spare, 1, 0)), pad(a, (0, spare, 1, 0)))
     steps = steps._replace(value=steps.value - NONE)
-    reads = _FusedScan.apply(*tables, steps) if memory.is_cpu else scan_by_loop(*tables, steps)
+    reads = _FusedScan.apply(*tables, steps) if memory.is_cpu else _scan_on_gpu(*tables, steps)
     return reads[:, :width] if spare else reads
+
+
+def _scan_on_gpu(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
+    if find_spec("triton") is None:  # PyTorch brings it on Linux only.
+        return scan_by_loop(memory, w, e, a, steps)
+    from kt_ray.models import dkvmn_triton
+
+    dkvmn_triton.check_once(memory.device, memory.dtype, len(memory))
+    return dkvmn_triton.scan(memory, w, e, a, steps)
 
 
 def scan_by_loop(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
@@ -140,7 +150,8 @@ def _forward(
                     read += (
                         _read_and_write(state, w, k, i, erase, add) + _read_and_write(state, w, k, i + 1, erase, add)
                     ) + (
-                        _read_and_write(state, w, k, i + 2, erase, add) + _read_and_write(state, w, k, i + 3, erase, add)
+                        _read_and_write(state, w, k, i + 2, erase, add)
+                        + _read_and_write(state, w, k, i + 3, erase, add)
                     )
                 if row[t] != NONE:
                     store(reads, row[t] * width + column, read)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +34,13 @@ class Fitted:
             mastered[known] = np.nan if made.p_mastered is None else made.p_mastered
         return Prediction(p, mastered)
 
+    def predict_into(
+        self, p: NDArray[Any], p_mastered: NDArray[Any], data: Histories, students: NDArray[Any], rows: NDArray[Any]
+    ) -> None:
+        """Predict some students of `data`, whose row t stands at `rows[t]` in the two outputs."""
+        made, own = self.predict(data.select(students)), rows[data.rows_of(students)[0]]
+        p[own], p_mastered[own] = made.p, np.nan if made.p_mastered is None else made.p_mastered
+
     def _checked(self, data: Histories) -> Prediction:
         made = self.model.predict(self.weights, data)
         if np.shape(made.p) != (data.n_rows,) or not (made.p.min() >= 0 and made.p.max() <= 1):
@@ -46,3 +55,14 @@ def fit(model: Model, train: Histories, rng: np.random.Generator) -> Fitted:
     """Even the lists of names come from the training students alone: their length shapes a network."""
     train = train.compact()
     return Fitted(model, model.fit(train, rng), train.skills, train.items)
+
+
+def fitting_units(histories: Histories, model: Model) -> Iterator[tuple[str | None, NDArray[np.int64]]]:
+    """Each skill and its histories, from `sorted_histories`; for a whole-log model, None and all of them."""
+    students = np.arange(histories.n_students)
+    if not model.per_skill:
+        yield None, students
+        return
+    skill = histories.skill[histories.offsets[:-1]]
+    for own in np.split(students, np.flatnonzero(np.diff(skill)) + 1):
+        yield histories.skills[skill[own[0]]], own

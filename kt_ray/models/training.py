@@ -76,7 +76,12 @@ class Optimizer:
 
 
 def run_epoch(
-    model: NeuralModel, network: nn.Module, optimizer: Optimizer, chunks: Histories, epoch: int, rng: np.random.Generator
+    model: NeuralModel,
+    network: nn.Module,
+    optimizer: Optimizer,
+    chunks: Histories,
+    epoch: int,
+    rng: np.random.Generator,
 ) -> None:
     network.train()
     order = rng.permutation(chunks.n_students)

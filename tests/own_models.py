@@ -1,0 +1,74 @@
+"""Models such as a user might write, good and bad."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from coldstart import Model, Prediction
+
+
+@dataclass(frozen=True)
+class Constant(Model):
+    value: float = 0.5
+
+    def fit(self, train, rng):
+        return {"students": np.array(float(train.n_students)), "rows": np.array(float(train.n_rows))}
+
+    def predict(self, weights, data):
+        return Prediction(np.full(data.n_rows, self.value))
+
+
+class SeesOwnAnswer(Constant):
+    def predict(self, weights, data):
+        return Prediction(0.5 + 1e-4 * data.correct)
+
+
+class SeesOtherSkillsRow(Constant):
+    """The well-known leak: the row before may be the same response under another skill."""
+
+    def predict(self, weights, data):
+        before = np.roll(data.correct, 1).astype(float)
+        before[data.offsets[:-1]] = 0.5
+        return Prediction(0.25 + before / 2)
+
+
+class SeesLength(Constant):
+    def predict(self, weights, data):
+        return Prediction(1 / (1 + np.diff(data.offsets)[data.student()]))
+
+
+class SeesBatch(Constant):
+    def predict(self, weights, data):
+        return Prediction(np.full(data.n_rows, 1 / (1 + data.n_students)))
+
+
+class Unseeded(Constant):
+    def fit(self, train, rng):
+        return {"p": np.array(np.random.default_rng().random())}
+
+    def predict(self, weights, data):
+        return Prediction(np.full(data.n_rows, float(weights["p"])))
+
+
+@dataclass(frozen=True)
+class Troubled(Constant):
+    """Each fit takes one file from the folder `faults`, if there is any, and does as its name says."""
+
+    faults: str = ""
+
+    def fit(self, train, rng):
+        for fault in sorted(Path(self.faults).glob("[!.]*")):
+            try:
+                fault.rename(fault.with_name(f".{fault.name}"))
+            except FileNotFoundError:
+                continue
+            if "die" in fault.name:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if "hang" in fault.name:
+                time.sleep(120)
+            break
+        return super().fit(train, rng)
