@@ -10,7 +10,7 @@ install: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[boost,cluster,dev]'
-	$(BIN)/python -m coldstart.warm_up
+	$(BIN)/coldstart warm-up
 	touch $@
 
 demo: install

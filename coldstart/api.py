@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from coldstart import simulation
-from coldstart.config import Raw, gather, nested, settle
+from coldstart.config import Raw, gather, nested, settle, without_logs
 from coldstart.registry import build_model
 from coldstart.results import Results
 from kt_core.errors import InputError, SettingsError
@@ -56,8 +56,9 @@ def run(
     names = models if models is None or isinstance(models, str) else list(models)
     with ExitStack() as cleanup:
         by_system = logs if isinstance(logs, Mapping) else {} if logs is None else {DEFAULT_SYSTEM: logs}
-        arguments = [f"{name}={log}" for name, given in by_system.items() for log in _as_logs(given, cleanup)]
-        raw = overlay(gather(arguments, config and os.fspath(config), models=names), _plain(settings))
+        raw = gather(config=config and os.fspath(config), models=names)
+        systems = {str(name): {"logs": _as_logs(given, cleanup)} for name, given in by_system.items()}
+        raw = overlay(overlay(without_logs(raw) if systems else raw, _plain(settings)), {"systems": systems})
         raw["out"] = os.fspath(out) if out is not None else raw.get("out") or tempfile.mkdtemp(prefix="coldstart-")
         return pipeline.run(settle(raw), overwrite, instances)
 

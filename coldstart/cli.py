@@ -234,6 +234,15 @@ def check_model(
         console.show(f"passed: {passed}")
 
 
+@app.command("warm-up")
+def warm_up() -> None:
+    """Compile and cache what a first run would otherwise wait for."""
+    from coldstart import warm_up as warming
+
+    console.say("Warming up on a small simulated log.")
+    warming.warm_up()
+
+
 def run_command(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
     try:

@@ -45,13 +45,10 @@ class Engines:
         if session.is_given():
             return session.borrow()
         session.check_java()
-        # Ray's start swaps HOME for a moment, and the JVM may be launched in that moment.
-        home = {"spark.executorEnv.HOME": str(Path.home())}
-        settings = self._settings.spark.model_copy(update={"config": home | self._settings.spark.config})
         scratch = _scratch(self._cleanup)
         self._cleanup.callback(session.stop_embedded)
         with ThreadPoolExecutor(1) as beside:
-            starting = beside.submit(session.start_embedded, settings, scratch)
+            starting = beside.submit(session.start_embedded, self._settings.spark, scratch)
             if and_ray and self._settings.ray.address is None:
                 self.start_ray()
             return starting.result()

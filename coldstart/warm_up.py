@@ -1,27 +1,23 @@
-"""`python -m coldstart.warm_up` compiles and caches what the first run would otherwise wait for."""
+"""Doing once, after installing, what a first run would otherwise wait for."""
 
 import compileall
+import tempfile
 from pathlib import Path
 
-import numpy as np
-
-from coldstart.catalog import DEFAULT_MODELS
-from coldstart.registry import build_model
-from coldstart.report.page import vega_bundle
-from kt_ray.models.checks import example_log
-from kt_ray.models.fitted import fit
+from coldstart import api
+from kt_spark.session import class_archive
 
 
-def main() -> None:
+def warm_up() -> None:
+    """A small study compiles and caches the kernels, and lets the JVM save the classes that it loads."""
     for package in ("coldstart", "kt_core", "kt_ray", "kt_spark"):
         compileall.compile_dir(Path(__file__).parent.parent / package, quiet=2)
-    rng = np.random.default_rng(0)
-    for name in DEFAULT_MODELS:
-        model = build_model(name, {})
-        log = example_log(rng, model.per_skill).select(np.arange(20))
-        fit(model, log, rng).predict(log)
-    vega_bundle()
-
-
-if __name__ == "__main__":
-    main()
+    archive = class_archive()
+    with tempfile.TemporaryDirectory(dir=archive and archive.parent) as folder:
+        saved = Path(folder, "classes.jsa")
+        if archive is not None:
+            archive.unlink(missing_ok=True)
+        java = {"spark.driver.defaultJavaOptions": f'"-XX:ArchiveClassesAtExit={saved}" -Xlog:cds*=off'}
+        api.run(api.simulate(60, 2, 600), Path(folder, "run"), dkvmn={"epochs": 1}, spark={"config": java})
+        if archive is not None and saved.exists():
+            saved.replace(archive)

@@ -209,8 +209,8 @@ class Settings(Reading):
         shared = self.model_dump(include=set(Reading.model_fields), exclude_unset=True)
         readings = {DEFAULT_SYSTEM: Reading(**shared)} if self.logs else {}
         for name, own in self.systems.items():
-            inherited = shared if name == DEFAULT_SYSTEM else {**shared, "logs": []}
-            readings[name] = Reading(**overlay(inherited, own.model_dump(exclude_unset=True)))
+            logs = own.logs or (self.logs if name == DEFAULT_SYSTEM else [])
+            readings[name] = Reading(**overlay(shared, own.model_dump(exclude_unset=True)) | {"logs": logs})
         return readings
 
 

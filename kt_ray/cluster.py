@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import os
 import secrets
-import site
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 from kt_core.errors import SetupError
 from kt_core.secrets import redact
@@ -35,23 +32,8 @@ def is_given() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
-@contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
-
-
-@contextmanager
-def loopback_only(scratch: Path) -> Iterator[dict[str, Any]]:
-    """Within this block Ray may be imported and started. Yields the runtime environment for its workers."""
+def confine_to_loopback() -> None:
+    """Must come before Ray is imported."""
     global _imported_for_loopback
     if "ray" in sys.modules and not _imported_for_loopback:
         raise SetupError(
@@ -60,28 +42,25 @@ def loopback_only(scratch: Path) -> Iterator[dict[str, Any]]:
         )
     _imported_for_loopback = True
     os.environ.update(_LOOPBACK_ONLY, RAY_AUTH_TOKEN=_token)
-    # With this file in HOME, Ray's API server does not ask cloud metadata addresses where it is running.
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    workers = {"env_vars": {"HOME": str(Path.home())}}
-    with _environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": str(scratch)}):
-        yield workers
 
 
 def start_embedded(settings: Ray, scratch: Path) -> None:
     """Call this on a thread that outlives the work: Ray's processes die with it."""
-    # Workers then find whatever the caller can, such as a model in the folder of their script.
-    with (
-        loopback_only(scratch) as workers,
-        _environment({"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}),
-    ):
-        import ray
+    confine_to_loopback()
+    import ray
+    from ray._private.node import Node
 
+    # The API server asks cloud metadata addresses where it is running, even with the dashboard off. The two
+    # monitors only cost start-up time. Ray has no switch for any of them.
+    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None)
+    # Workers then find whatever the caller can, such as a model in the folder of their script.
+    path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with mock.patch.multiple(Node, **unwanted), mock.patch.dict(os.environ, path):
         ray.init(
             address="local",
             num_cpus=settings.cpus,
             include_dashboard=False,
             resources={"TPU": 0},  # Or Ray asks a metadata address about TPUs.
-            runtime_env=workers,
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level="ERROR",
             log_to_driver=False,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shutil
@@ -11,8 +12,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import pyspark
 from pyspark import SparkConf, SparkContext
 
+from kt_core.cache import cache_folder
 from kt_core.errors import SetupError
 from kt_core.settings import Spark
 from kt_core.shipping import copy_packages
@@ -40,6 +43,12 @@ def check_java() -> None:
         raise SetupError(f"Spark needs Java {_OLDEST_JAVA} or later, and {java} {found}. {advice}")
 
 
+def class_archive() -> Path | None:
+    """Where the JVM's loaded classes are kept, which halves its start. It ignores an archive that is out of date."""
+    folder = cache_folder()
+    return folder and folder / f"spark-{hashlib.sha256(pyspark.__file__.encode()).hexdigest()[:12]}.jsa"
+
+
 def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
     cores = settings.cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
@@ -53,6 +62,9 @@ def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
         "-XX:TieredStopAtLevel=1",
         "-XX:+UseSerialGC",
     ]
+    archive = class_archive()
+    if archive is not None and archive.exists():
+        java_options += [f'"-XX:SharedArchiveFile={archive}"', "-Xlog:cds*=off"]
     config = {
         "spark.master": f"local[{cores},{_ATTEMPTS_PER_TASK}]",
         "spark.app.name": "coldstart",

@@ -26,7 +26,7 @@ def evaluated(spark, predictions, folder, models=MODELS, settings=SETTINGS, **op
         (location / f"{number}.parquet").write_table(pa.Table.from_pandas(predictions.iloc[part], preserve_index=False))
     tables, facts = evaluate(spark, location, models, settings, **options)
     return {
-        name: table.astype({c: "str" for c in table.select_dtypes("category")}) for name, table in tables.items()
+        name: table.astype(dict.fromkeys(table.select_dtypes("category"), "str")) for name, table in tables.items()
     }, facts
 
 
@@ -306,7 +306,10 @@ def test_intervals_cover_the_truth_with_strong_student_effects(spark, tmp_path):
             .query("scope in ('overall', 'top_skills')")
             .merge(truth[name][[*key, "value"]], on=key, suffixes=("", "_true"))
         )
-        rows = rows[rows["high"] > rows["low"]]
+        rows = rows[rows["se"] > 1e-6]  # Two models cannot differ in base rate.
         rows["covered"] = rows["value_true"].between(rows["low"], rows["high"])
         coverage = rows.groupby(["opportunities", "metric"])["covered"].mean()
-        assert len(coverage) >= 28 and coverage.between(0.93, 0.97).all(), coverage
+        assert len(coverage) >= 28 and coverage.between(0.93, 0.97).all(), (
+            name,
+            coverage[~coverage.between(0.93, 0.97)].to_dict(),
+        )

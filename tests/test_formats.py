@@ -86,7 +86,7 @@ def test_kdd_cup(samples, name):
 
 def test_cognitive_tutor(samples):
     path = samples / "cognitive_tutor/ct.csv"
-    log = pd.read_csv(path).sort_values("Row")
+    log = pd.read_csv(path).sort_values("Row").drop_duplicates(["Anon Student Id", "Row"])
     check(
         path,
         "cognitive_tutor",

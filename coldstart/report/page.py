@@ -37,11 +37,11 @@ def render(template: str, **context: Any) -> str:
     environment = Environment(loader=FunctionLoader(load), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters["cell"] = cell_text
-    return environment.get_template(template).render(vega=vega_bundle(), rows_shown=_ROWS_SHOWN, **context)
+    return environment.get_template(template).render(vega=_vega(), rows_shown=_ROWS_SHOWN, **context)
 
 
 @cache
-def vega_bundle() -> str:
+def _vega() -> str:
     """Bundling Vega takes over two seconds, so the bundle is kept."""
     folder = cache_folder()
     if folder is None:

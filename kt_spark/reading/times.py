@@ -119,7 +119,7 @@ def _read_date(text: str, day_first: bool) -> tuple[int | None, bool, int | None
         with warnings.catch_warnings(action="error"):  # dateutil only warns of a zone that it cannot place.
             # dateutil fills what is missing from its default, so two defaults agree only on a whole date.
             one, other = (
-                parser.parse(text, default, dayfirst=day_first and bool(numeric))
+                parser.parse(text, default=default, dayfirst=day_first and bool(numeric))
                 for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
             )
     except (ValueError, OverflowError, Warning):

@@ -1,0 +1,122 @@
+"""The Python interface, and anyone's models, predictions and folds."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import coldstart
+from coldstart import ColdstartError
+from kt_core.settings import Ray
+from tests import own_models
+from tests.helpers import in_order, write
+
+pytestmark = pytest.mark.usefixtures("spark")
+
+
+def test_frames_give_what_files_give_and_the_callers_engines_stay_up(finished, log, tmp_path):
+    import ray
+    from pyspark.sql import SparkSession
+
+    log.to_parquet(tmp_path / "log.parquet")
+    spark, before = SparkSession.builder.getOrCreate(), log.copy()
+    run = coldstart.run(
+        {"pandas": log, "spark": spark.read.parquet(str(tmp_path / "log.parquet"))}, tmp_path / "run", models="pfa"
+    )
+    expected = in_order(finished.predictions.query("model == 'pfa'")).drop(columns=["system", "school"])
+    for system in ("pandas", "spark"):
+        pd.testing.assert_frame_equal(
+            in_order(run.predictions.query("system == @system")).drop(columns="system"), expected
+        )
+    pd.testing.assert_frame_equal(log, before)
+    assert ray.is_initialized() and spark.range(3).count() == 3
+    assert coldstart.load(tmp_path / "run").charts["spark-auc"].svg().startswith("<svg")
+
+
+@pytest.mark.parametrize("name", ["bkt", "best-lr"])
+def test_a_single_model_on_plain_data_equals_the_pipeline(log, name, tmp_path):
+    piped = coldstart.run(log, tmp_path, models=[name]).predictions.query("fold == 0")
+    held_out = log["student_id"].astype(str).isin(piped["student"])
+    test = log[held_out].sample(frac=1, random_state=0)
+    made = coldstart.fit(name, log[~held_out]).predict(test)
+    ids = test["student_id"].astype(str) + "|" + test["order"].astype(str) + "|" + test["item_id"].astype(str)
+    np.testing.assert_allclose(made["p"], piped.set_index("response_id")["p"][ids], atol=1e-9)
+    assert made.index.equals(test.index)
+    with pytest.raises(ColdstartError, match="exactly one row for each response"):
+        coldstart.fit(name, pd.concat([log, log[:1]]))
+
+
+def test_own_models_by_path_object_and_entry_point_with_tuning(log, tmp_path, monkeypatch):
+    write(tmp_path / "mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
+    write(tmp_path / "mine-1.dist-info/entry_points.txt", "[coldstart.models]\ninstalled = tests.own_models:Constant\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    models = {"path": "tests.own_models:Constant", "object": own_models.Constant(0.2), "installed": "installed"}
+    run = coldstart.run(log, tmp_path / "run", models=models, path={"value": [0.05, 0.6, 0.99]})
+    assert run.predictions.groupby("model")["p"].agg(set).to_dict() == {
+        "path": {0.6},
+        "object": {0.2},
+        "installed": {0.5},
+    }
+    students = run.parameters.query("model == 'path' and parameter == 'students'").set_index("fold")["value"]
+    assert students.to_dict() == (300 - run.responses.groupby("fold")["student"].nunique()).to_dict()
+    with pytest.raises(ColdstartError, match="one probability between 0 and 1"):
+        coldstart.run(log, tmp_path / "bad", models={"bad": own_models.Constant(1.5)})
+
+
+def test_training_keeps_to_its_budget_and_still_predicts_everything(log, tmp_path):
+    run = coldstart.run(
+        log, tmp_path, models={"whole": own_models.Constant(), "pfa": "pfa"}, max_training_responses=2000
+    )
+    assert run.parameters.query("parameter == 'rows'")["value"].between(1200, 2800).all()
+    assert run.predictions.groupby("model").size().tolist() == [len(log)] * 2
+    assert "a sample of up to 2,000 responses" in (tmp_path / "report.html").read_text()
+
+
+def test_given_predictions_are_scored_like_a_models(finished, log, tmp_path):
+    pfa = finished.predictions.query("model == 'pfa'")
+    pfa[["response_id", "p"]].to_csv(tmp_path / "mine.csv", index=False)
+    logged = log.merge(
+        pfa.assign(student_id=pfa["student"].astype(int), order=pfa["position"])[["student_id", "order", "p"]]
+    )
+    given = {"column": {"column": "p"}, "file": {"file": str(tmp_path / "mine.csv")}}
+    run = coldstart.run(logged, tmp_path / "run", predictions=given)
+    assert run.models == ["column", "file"] and run.parameters.empty
+    for name in given:
+        np.testing.assert_allclose(
+            run.metrics.query("model == @name")["value"], finished.metrics.query("model == 'pfa'")["value"], atol=1e-9
+        )
+
+    logged.loc[:4, "p"] = [np.nan, 1.2, -0.1, np.nan, np.nan]
+    with pytest.raises(ColdstartError, match="outside 0 to 1 for 5 of 12,000 rows.*shared_rows"):
+        coldstart.run(logged, tmp_path / "gaps", predictions=given)
+    shared = coldstart.run(
+        logged, tmp_path / "gaps", predictions=given, evaluation={"missing_predictions": "shared_rows"}
+    )
+    assert set(shared.metrics.query("scope == 'overall' and opportunities == 'all'")["responses"]) == {11_995}
+
+
+def test_the_users_own_folds_are_honoured(log, tmp_path):
+    split = log.assign(split=log["student_id"] % 3 + 1)
+    run = coldstart.run(split, tmp_path / "run", models="pfa", columns={"fold": "split"})
+    assert (run.predictions["fold"] == run.predictions["student"].astype(int) % 3).all()
+    with pytest.raises(ColdstartError, match="in two folds"):
+        coldstart.run(split.assign(split=split["order"] % 3), tmp_path / "leak", columns={"fold": "split"})
+
+
+def test_explain_finds_what_the_simulation_put_in(log, tmp_path):
+    run = coldstart.run(log, tmp_path, models="bkt", explain=True, **{"dkvmn.epochs": 2, "dkvmn-apart.epochs": 2})
+    gains = run.differences.query(
+        "scope == 'overall' and opportunities == '1' and metric == 'auc_within_fold' and baseline == 'lr-own'"
+    )
+    assert (gains.set_index("model")["low"][["lr-skills", "best-lr"]] > 0).all()
+    assert run.findings["default"][-1].startswith("Where the lead comes from")
+
+
+def test_gpus_are_asked_for_only_where_there_are_any(log, tmp_path):
+    from kt_ray.runner import resources_for
+
+    assert (
+        resources_for(True, 5, Ray(), [{"CPU": 8}]) == resources_for(False, 5, Ray(), [{"GPU": 1}]) == {"num_cpus": 1}
+    )
+    assert [resources_for(True, 5, Ray(), [{"GPU": n}])["num_gpus"] for n in (8, 2, 1)] == [1, 0.33, 0.25]
+    with pytest.raises(ColdstartError, match="The most that any node has"):
+        coldstart.run(log, tmp_path, ray={"memory_gb_per_fit": 100_000})

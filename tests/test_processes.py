@@ -1,0 +1,254 @@
+"""Whole commands in processes of their own: the network, signals, faults, spark-submit and clusters."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+
+import coldstart
+from kt_core.storage import Location
+from tests import own_models
+from tests.conftest import program
+from tests.helpers import (
+    BIN,
+    ROOT,
+    assert_same_results,
+    clean_environment,
+    command,
+    in_order,
+    manifest_of,
+    times_written,
+    write,
+)
+
+SAME = ("--set", "dkvmn.epochs=3", "--set", "groups=school")
+
+
+def marked(mark):
+    """The live processes that inherited this mark in their environment."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_MARK") == mark:
+                found.append(process)
+    return found
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return found
+
+
+def same_as_finished(run, finished, model):
+    ours, expected = (
+        in_order(one.predictions.query("model == @model", local_dict={"model": model})) for one in (run, finished)
+    )
+    pd.testing.assert_frame_equal(ours, expected, check_exact=True)
+
+
+def test_an_embedded_run_stays_on_loopback_and_leaves_no_process(log_file, tmp_path):
+    trace, mark = tmp_path / "trace", uuid.uuid4().hex
+    calls = ("--seccomp-bpf", "-f", "-qq", "-e", "trace=connect,bind,sendto,sendmsg,sendmmsg", "-s", "0", "-o", trace)
+    run = (BIN / "coldstart", "run", log_file, "--models", "pfa", "--out", tmp_path / "run")
+    done = command(program("strace"), *calls, *run, TEST_MARK=mark, XDG_CACHE_HOME=str(tmp_path))
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text())
+    assert len(addresses) > 20 and set(addresses) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert "htons(53)" not in trace.read_text()
+    assert not marked(mark)
+    assert "Table 2" in done.stdout and "prepare: started" in done.stderr
+    assert "\x1b" not in done.stderr and "\r" not in done.stderr
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "kill"])
+def test_an_interrupted_run_leaves_no_process_and_resumes(cli, finished, log_file, tmp_path, how):
+    for fault in ("1 fine", "2 fine", "3 hang", "4 hang"):
+        write(tmp_path / "faults" / fault, "")
+    run, mark = tmp_path / "run", uuid.uuid4().hex
+    own = ("--set", "own.model=tests.own_models:Troubled", "--set", f"own.faults={tmp_path}/faults")
+    arguments = [
+        "run",
+        log_file,
+        "--out",
+        run,
+        "--models",
+        "own,pfa",
+        "--set",
+        "groups=school",
+        "--set",
+        "ray.cpus=2",
+        *own,
+    ]
+    environment = clean_environment(TEST_MARK=mark)
+    with open(tmp_path / "said", "w") as said:
+        process = subprocess.Popen(
+            [BIN / "coldstart", *arguments], env=environment, cwd=ROOT, stderr=said, start_new_session=True
+        )
+    try:
+        wait_until(lambda: len(list(run.glob("models/own/*.json"))) == 2 and (tmp_path / "faults/.4 hang").exists())
+        assert len(marked(mark)) > 3
+        assert "in use by another run" in cli(*arguments, status=2)
+    finally:
+        os.killpg(process.pid, signal.SIGINT) if how == "ctrl-c" else process.kill()
+    assert process.wait(60) == (1 if how == "ctrl-c" else -signal.SIGKILL)
+    wait_until(lambda: not marked(mark), 5 if how == "ctrl-c" else 40)
+    assert "Traceback" not in (tmp_path / "said").read_text()
+    with pytest.raises(coldstart.ColdstartError, match="not finished"):
+        coldstart.load(run)
+    done = times_written(run / "predictions") | times_written(run / "responses")
+    cli(*arguments)
+    assert done.items() < times_written(run).items()
+    same_as_finished(coldstart.load(run), finished, "pfa")
+    assert len(coldstart.load(run).predictions) == 2 * len(finished.responses)
+
+
+def test_a_killed_ray_worker_is_retried_but_not_for_ever(spark, log, tmp_path):
+    model = {"own": own_models.Troubled(faults=str(tmp_path / "faults"))}
+    write(tmp_path / "faults/die", "")
+    assert len(coldstart.run(log, tmp_path / "once", models=model).predictions) == len(log)
+    assert (tmp_path / "faults/.die").exists()
+    for number in range(20):
+        write(tmp_path / f"faults/die {number}", "")
+    with pytest.raises(Exception, match="worker died"):
+        coldstart.run(log, tmp_path / "always", models=model, ray={"retries": 0})
+
+
+def test_a_full_disk_loses_nothing(cli, finished, log_file, tmp_path, monkeypatch):
+    writing = Location.writing
+
+    def full(location):
+        return open("/dev/full", "wb", buffering=0) if location.name == "differences.parquet" else writing(location)
+
+    arguments = ("run", log_file, "--out", tmp_path, "--models", "pfa", "--set", "groups=school")
+    with monkeypatch.context() as patch:
+        patch.setattr(Location, "writing", full)
+        assert "a disk is full" in cli(*arguments, status=1)
+    assert not manifest_of(tmp_path)["finished"]
+    assert "fit: reused" in cli(*arguments)
+    same_as_finished(coldstart.load(tmp_path), finished, "pfa")
+
+
+def test_logs_and_runs_in_s3_and_no_secret_is_kept(cli, finished, log_file, tmp_path):
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        options = f"region=us-east-1&scheme=http&allow_bucket_creation=true&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
+        bucket, logs, out = (f"s3://key:hunter2@bucket{path}?{options}" for path in ("", "/logs", "/run"))
+        root = Location.of(bucket)
+        root.filesystem.create_dir(root.path)
+        (root / "logs/log.csv").write_bytes(log_file.read_bytes())
+        printed = cli("run", logs, "--out", out, "--models", "pfa", "--set", "groups=school")
+        same_as_finished(coldstart.load(out), finished, "pfa")
+        printed += cli("run", logs.replace("/logs", "/missing"), "--out", out, status=2)
+        (root / "run/.lock").write_text("another run")
+        printed += cli("report", out, status=2)
+        assert "in use by another run" in printed
+        assert "hunter2" not in printed + "".join(
+            (root / f"run/{name}").read_bytes().decode() for name in ("manifest.json", "report.html")
+        )
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The environment of a running test cluster."""
+    mark = uuid.uuid4().hex
+    script = [sys.executable, ROOT / "scripts/local_cluster.py"]
+    with subprocess.Popen(script, env=clean_environment(TEST_MARK=mark), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            lines = [shlex.split(line) for line in iter(lambda: process.stdout.readline() or "# ready\n", "# ready\n")]
+            exports = dict(line[1].split("=", 1) for line in lines if line[:1] == ["export"])
+            assert "SPARK_MASTER" in exports
+            yield exports | {"TEST_MARK": mark}
+        finally:
+            process.terminate()
+    wait_until(lambda: not marked(mark), 30)
+
+
+def submit(cluster, job, *arguments, **options):
+    spark = ("--master", cluster["SPARK_MASTER"], "--conf", "spark.ui.enabled=false")
+    return [
+        BIN / "spark-submit",
+        *spark,
+        *(f"--{name}={value}" for name, value in options.items()),
+        ROOT / f"jobs/{job}.py",
+        *arguments,
+    ]
+
+
+def test_a_cluster_gives_the_embedded_results_though_an_executor_is_killed(cluster, finished, log_file, tmp_path):
+    arguments = (log_file, "--out", tmp_path / "run", *SAME, "--set", f"ray.address={cluster['RAY_JOBS_ADDRESS']}")
+
+    def executors():
+        return [
+            p
+            for p in marked(cluster["TEST_MARK"])
+            if p.name() == "java" and "CoarseGrainedExecutorBackend" in " ".join(p.cmdline())
+        ]
+
+    with open(tmp_path / "said", "w") as said:
+        line = submit(cluster, "run", *arguments, name="given-name")
+        process = subprocess.Popen(line, env=clean_environment(**cluster), cwd=tmp_path, stdout=said, stderr=said)
+    try:
+        wait_until(lambda: process.poll() is not None or "Starting task" in (tmp_path / "said").read_text())
+        assert len(executors()) == 2, (tmp_path / "said").read_text()[-3000:]
+        executors()[0].kill()
+        assert process.wait(300) == 0, (tmp_path / "said").read_text()[-3000:]
+    finally:
+        process.kill()
+    printed = (tmp_path / "said").read_text()
+    assert "Lost executor" in printed and "given-name" in printed and cluster["RAY_AUTH_TOKEN"] not in printed
+    assert_same_results(coldstart.load(tmp_path / "run"), finished)
+
+
+def test_the_stage_scripts_and_a_direct_address(cluster, finished, log_file, tmp_path):
+    local = (BIN / "spark-submit", "--master", "local[1]", "--conf", "spark.ui.enabled=false")
+    command(
+        *local,
+        ROOT / "jobs/prepare.py",
+        log_file,
+        "--out",
+        tmp_path,
+        "--models",
+        "pfa",
+        "--set",
+        "groups=school",
+        **cluster,
+    )
+    assert len(list(tmp_path.glob("responses/*.parquet"))) == 1  # One core was given, so one block.
+    jobs_api = ("fit", tmp_path, "--set", f"ray.address={cluster['RAY_JOBS_ADDRESS']}")
+    assert (
+        "RAY_AUTH_TOKEN"
+        in command(BIN / "coldstart", *jobs_api, status=2, **cluster | {"RAY_AUTH_TOKEN": "0" * 64}).stderr
+    )
+    too_much = ("--set", "ray.gpus_per_fit=1", "--models", "dkvmn")
+    assert "asks for a core, 1 GPUs" in command(BIN / "coldstart", *jobs_api, *too_much, status=2, **cluster).stderr
+    direct = (
+        "--set",
+        f"ray.address={cluster['RAY_HEAD_ADDRESS']}",
+        "--set",
+        "ray.gpus_per_fit=null",
+        "--models",
+        "pfa",
+    )
+    command(*local, ROOT / "jobs/fit.py", tmp_path, *direct, **cluster)
+    command(*local, ROOT / "jobs/evaluate.py", tmp_path, **cluster)
+    found = pd.read_parquet(Path(tmp_path, "metrics.parquet"))
+    pd.testing.assert_frame_equal(
+        found, finished.metrics.query("model == 'pfa'").sort_index().reset_index(drop=True), rtol=1e-10
+    )
