@@ -50,8 +50,8 @@ def main(path: str, draws: str = "2000") -> None:
     run = coldstart.load(path)
     rows = run.predictions.sort_values("p")
     rows["student"], students = pd.factorize(rows["student"])
-    weights = np.random.default_rng(0).multinomial(students.size, np.full(students.size, 1 / students.size), int(draws))
-    weights = np.ascontiguousarray(weights.T, np.float32)
+    counts = np.random.default_rng(0).multinomial(students.size, np.full(students.size, 1 / students.size), int(draws))
+    weights = np.ascontiguousarray(counts.T, np.float32)
     top, drawn = run.top_skills(run.systems[0]), {}
 
     def redrawn(own: pd.DataFrame) -> NDArray[np.float64]:

@@ -56,7 +56,7 @@ def run(
     names = models if models is None or isinstance(models, str) else list(models)
     with ExitStack() as cleanup:
         by_system = logs if isinstance(logs, Mapping) else {} if logs is None else {DEFAULT_SYSTEM: logs}
-        raw = gather(config=config and os.fspath(config), models=names)
+        raw = gather(config=os.fspath(config) if config else None, models=names)
         systems = {str(name): {"logs": _as_logs(given, cleanup)} for name, given in by_system.items()}
         raw = overlay(overlay(without_logs(raw) if systems else raw, _plain(settings)), {"systems": systems})
         raw["out"] = os.fspath(out) if out is not None else raw.get("out") or tempfile.mkdtemp(prefix="coldstart-")

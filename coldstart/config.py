@@ -130,7 +130,7 @@ def _section(path: list[str]) -> type[BaseModel]:
     section: type[BaseModel] = Settings
     for part in path:
         if part in section.model_fields:
-            annotation = section.model_fields[part].annotation
+            annotation: Any = section.model_fields[part].annotation
             inner = (kind for kind in (annotation, *get_args(annotation)) if hasattr(kind, "model_fields"))
             section = next(inner, section)
     return section

@@ -67,7 +67,9 @@ class SourceRun:
             raise SettingsError(f"columns.fold must be as it was in {self.folder}, or students change folds.")
 
     def check_trained_before(self, until: datetime | None) -> None:
-        for system, facts in self.manifest["systems"].items() if until else ():
+        if until is None:
+            return
+        for system, facts in self.manifest["systems"].items():
             if facts["latest"] is None or datetime.fromisoformat(facts["latest"]) >= until:
                 trained = f"responses up to {facts['latest']}" if facts["latest"] else "responses with no times"
                 raise SettingsError(

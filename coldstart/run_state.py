@@ -147,7 +147,7 @@ def opened(
     existed = folder.root.exists()
     try:
         with locked(folder.root), Engines(settings) as engines:
-            fresh = {"finished": False, "created": datetime.now(UTC).isoformat(timespec="seconds")}
+            fresh: Manifest = {"finished": False, "created": datetime.now(UTC).isoformat(timespec="seconds")}
             manifest = folder.check_usable() or fresh | {"stages": {}, "fits": {}, "timings": {}}
             window = Window.resolve(settings, None if new_dates else manifest.get("window"))
             yield RunState(folder, settings, overwrite, engines, manifest, window, source)

@@ -66,4 +66,4 @@ def moment(setting: str, text: str | None, now: datetime) -> datetime | None:
 
 
 def microseconds(instant: datetime | None) -> int | None:
-    return instant and (instant - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
+    return None if instant is None else (instant - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)

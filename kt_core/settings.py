@@ -210,7 +210,9 @@ class Settings(Reading):
         readings = {DEFAULT_SYSTEM: Reading(**shared)} if self.logs else {}
         for name, own in self.systems.items():
             logs = own.logs or (self.logs if name == DEFAULT_SYSTEM else [])
-            readings[name] = Reading(**overlay(shared, own.model_dump(exclude_unset=True)) | {"logs": logs})
+            readings[name] = Reading.model_validate(
+                overlay(shared, own.model_dump(exclude_unset=True)) | {"logs": logs}
+            )
         return readings
 
 

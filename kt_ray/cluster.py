@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
 import sys
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from kt_core.errors import SetupError
@@ -52,7 +54,9 @@ def start_embedded(settings: Ray, scratch: Path) -> None:
 
     # The API server asks cloud metadata addresses where it is running, even with the dashboard off. The two
     # monitors only cost start-up time. Ray has no switch for any of them.
-    unwanted = dict.fromkeys(("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None)
+    unwanted: dict[str, Any] = dict.fromkeys(
+        ("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None
+    )
     # Workers then find whatever the caller can, such as a model in the folder of their script.
     path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with mock.patch.multiple(Node, **unwanted), mock.patch.dict(os.environ, path):
@@ -62,7 +66,7 @@ def start_embedded(settings: Ray, scratch: Path) -> None:
             include_dashboard=False,
             resources={"TPU": 0},  # Or Ray asks a metadata address about TPUs.
             object_store_memory=_OBJECT_STORE_BYTES,
-            logging_level="ERROR",
+            logging_level=logging.ERROR,
             log_to_driver=False,
             _temp_dir=str(scratch),
         )
@@ -72,7 +76,7 @@ def join(address: str, packages: list[Path]) -> None:
     import ray
 
     try:
-        ray.init(address=address, runtime_env={"py_modules": list(map(str, packages))}, logging_level="ERROR")
+        ray.init(address=address, runtime_env={"py_modules": list(map(str, packages))}, logging_level=logging.ERROR)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:
         raise unreachable(address, error) from None
 

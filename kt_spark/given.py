@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class Given:
         """A row with nothing usable gets a null `p`."""
         run, model = self._run, self._model
 
-        def write(number: int, tables: Iterator[pa.Table]) -> list[None]:
+        def write(number: int, tables: Iterable[pa.Table]) -> list[None]:
             for table in tables:
                 p = np.asarray(table[_GIVEN])
                 rows = prediction_rows(table.drop_columns(_GIVEN), model, np.where((p >= 0) & (p <= 1), p, np.nan))

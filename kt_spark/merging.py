@@ -50,7 +50,10 @@ class Responses:
         entries = keep[self.owner]
         return Responses(
             {name: column.filter(keep) for name, column in self.columns.items()},
-            *(values[keep] for values in (self.student, self.item, self.is_tie, self.has_several_skills)),
+            self.student[keep],
+            self.item[keep],
+            self.is_tie[keep],
+            self.has_several_skills[keep],
             {name: column.filter(entries) for name, column in self.skills.items()},
             (np.cumsum(keep) - 1)[self.owner[entries]],
         )
@@ -66,7 +69,7 @@ def merge(table: pa.Table, reader: Reader, logged: list[str], tally: Tally) -> t
     rows, student, time = _in_order(table, reader)
     item, told_apart = codes(rows["item"]), codes(rows["response"])
     when = (np.asarray(rows["order"]), np.asarray(rows["whole_order"])) if has_order else (time,)
-    moment = np.cumsum(changes(student, *when))
+    moment = np.cumsum(changes(student, *when), dtype=np.int64)
     if has_order and {"timestamp", "item"} <= reader.layout.columns.keys():
         moment = _share_across_skills(moment, student, time, item, rows["skills"])
     # Rows that tie on time alone are different responses.

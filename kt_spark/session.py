@@ -103,7 +103,7 @@ def borrow() -> SparkContext:
     """Executors on other machines need the libraries installed, but not this package: it is sent to them."""
     context = SparkContext.getOrCreate()
     shipped = any(name.startswith("coldstart-code") for name in context._python_includes or [])
-    if not (re.fullmatch(r"local(\[.*\])?", context.master) or shipped):
+    if not (re.fullmatch(r"local(\[.*\])?", str(context.master)) or shipped):
         # Spark serves the file for as long as it runs, and deletes its own temporary folder when it stops.
         folder = Path(tempfile.mkdtemp(dir=context._temp_dir))
         copy_packages(("kt_core", "kt_spark"), folder / "code")

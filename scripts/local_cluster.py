@@ -20,6 +20,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import pyspark
@@ -74,19 +75,19 @@ def _wait_for(log: Path, text: str, times: int) -> None:
 
 def start_ray(scratch: Path, cleanup: ExitStack) -> dict[str, str]:
     confine_to_loopback()
+    os.environ["RAY_TMPDIR"] = str(scratch)
     # With this file in HOME, Ray's API server does not ask cloud metadata addresses where it is running.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     with mock.patch.dict(os.environ, HOME=str(scratch), PYTHONUSERBASE=site.getuserbase()):
         from ray.cluster_utils import Cluster
 
-        node = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+        node: dict[str, Any] = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
         cluster = Cluster()
         cleanup.callback(cluster.shutdown)
         head = cluster.add_node(
             include_dashboard=True,
             dashboard_host="127.0.0.1",
             dashboard_port=free_port(),
-            temp_dir=str(scratch),
             **node,
         )
         cluster.add_node(dashboard_agent_listen_port=free_port(), **node)

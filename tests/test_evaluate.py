@@ -154,7 +154,7 @@ def numerical_se(figure, students):
 @pytest.mark.parametrize("metric", ["auc", "auc_within_fold", "rmse"])
 def test_standard_errors_equal_numerical_influences(tables, predictions, responses, metric):
     top = within(predictions.query("skill in ('a', 'b')"), "1")
-    strata = {key: own for key, own in top.groupby(["model", "skill"])}
+    strata = dict(list(top.groupby(["model", "skill"])))
 
     def lead(weights):
         return sum(

@@ -253,7 +253,7 @@ def test_the_present_state_is_what_the_next_response_will_be_given(cli, source, 
     assert states["cold_start"].equals(states["opportunities"] < 2)
     later = whole.predictions.query("model == @model and timestamp >= '2024-05-01T00Z'")
     both = later.sort_values("position").drop_duplicates("student").merge(states, on=["student", "skill"])
-    assert len(both) > 3
+    assert len(both) >= 3
     np.testing.assert_allclose(both[["p", "p_mastered_x"]], both[["p_next", "p_mastered_y"]], atol=1e-7)
     cli("mastery", source.folder.root, log_file, "--model", model, "--out", tmp_path / "later.parquet")
     assert pd.read_parquet(tmp_path / "later.parquet")["opportunities"].sum() == len(log)

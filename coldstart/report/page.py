@@ -43,12 +43,12 @@ def render(template: str, **context: Any) -> str:
 @cache
 def _vega() -> str:
     """Bundling Vega takes over two seconds, so the bundle is kept."""
-    folder = cache_folder()
+    folder, snippet = cache_folder(), "window.vegaEmbed = vegaEmbed;"
     if folder is None:
-        return vl_convert.javascript_bundle()
+        return vl_convert.javascript_bundle(snippet)
     kept = Location.of(str(folder / f"vega-{version('vl-convert-python')}.js"))
     if not kept.exists():
-        kept.write_text(vl_convert.javascript_bundle())
+        kept.write_text(vl_convert.javascript_bundle(snippet))
     return kept.read_bytes().decode()
 
 

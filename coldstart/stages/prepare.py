@@ -32,7 +32,9 @@ def study_of(settings: Settings, window: Window, source: SourceRun | None) -> St
         since=microseconds(window.since),
         until=microseconds(window.until),
         frozen=source is not None and not settings.refit,
-        retries_dropped=source and frozenset(name for name, facts in systems.items() if facts["retries_dropped"]),
+        retries_dropped=frozenset(name for name, facts in systems.items() if facts["retries_dropped"])
+        if source
+        else None,
         fold_labels={name: facts["folds"] for name, facts in systems.items()},
         groups={name: name for name in settings.groups},
         logged={LOGGED + name: given.column for name, given in settings.predictions.items() if given.file is None},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +57,12 @@ class BestLR(Model):
         own[rows, 1:] = _log_counts(apart)
         values = [own, own, _log_counts(data) * self.other_skills, ((data.item >= 0) * self.items)[:, None]]
         n_fixed = 5 + 3 * data.skills.size
-        columns = [[0, 1, 2], 5 + 3 * data.skill[:, None] + np.arange(3), [3, 4], n_fixed + 1 + data.item[:, None]]
+        columns: list[Any] = [
+            [0, 1, 2],
+            5 + 3 * data.skill[:, None] + np.arange(3),
+            [3, 4],
+            n_fixed + 1 + data.item[:, None],
+        ]
         indices = np.hstack([np.broadcast_to(index, value.shape) for index, value in zip(columns, values, strict=True)])
         starts = np.arange(0, indices.size + 1, indices.shape[1])
         shape = (data.n_rows, n_fixed + 1 + data.items.size)

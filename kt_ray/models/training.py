@@ -53,7 +53,8 @@ class Optimizer:
     """PyTorch's own update rules, called as functions: its optimizer classes take seconds to import."""
 
     def __init__(self, model: NeuralModel, network: nn.Module) -> None:
-        self._model, self._parameters = model, list(network.parameters())
+        self._model = model
+        self._parameters: list[torch.Tensor] = list(network.parameters())
         self._first, self._second = ([torch.zeros_like(p) for p in self._parameters] for _ in range(2))
         self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
 
@@ -64,9 +65,9 @@ class Optimizer:
         usual: dict[str, Any]
         with torch.no_grad():
             if self._model.optimizer == "adam":
-                moments = (self._first, self._second, [], self._steps)
-                usual = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-                adam(self._parameters, gradients, *moments, fused=True, lr=rate, **usual, **shared)
+                moments = {"exp_avgs": self._first, "exp_avg_sqs": self._second, "max_exp_avg_sqs": []}
+                usual = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, **moments}
+                adam(self._parameters, gradients, state_steps=self._steps, fused=True, lr=rate, **usual, **shared)
             else:
                 norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
                 clipped = [gradient * (_GRADIENT_NORM / norm).clamp(max=1) for gradient in gradients]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -222,7 +223,7 @@ def _sum_influences(
     # Every task sends the driver a full set of sums, so there are few tasks.
     tasks = max(2, min(context.defaultParallelism, _BYTES_TO_DRIVER // (8 * int(np.prod(shape)))))
     products, students = zip(*ranked.fold(add, tasks), strict=True)
-    return sum(products), sum(students)
+    return reduce(np.add, products), reduce(np.add, students)
 
 
 def _with_sizes(value: Array, products: Array, students: Array, answers: Array, members: pd.DataFrame) -> Estimates:

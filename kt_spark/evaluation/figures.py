@@ -86,8 +86,8 @@ def tabulate(
     if between_models:
         subjects = [(m, baseline) for m in range(len(models)) for baseline in range(m)]
     value, se = np.empty((2, len(subjects), rows.size, len(METRICS)))
-    for i, subject in enumerate(subjects):
-        value[i], se[i] = estimates.of_model(rows, *subject)
+    for i, (model, baseline) in enumerate(subjects):
+        value[i], se[i] = estimates.of_model(rows, model, baseline)
     note = np.select(
         [np.isnan(value), estimates.few_students[rows, None], estimates.few_of_one_answer[rows, None]],
         [0, 1, 2],

@@ -82,10 +82,10 @@ def side_by_side(records: Records, n_models: int) -> tuple[Rows, Rows]:
     history = pd.factorize(combine(rows["student"], rows["units"][:, 1]), sort=True)[0] << 32 | rows["position"]
     order = sorting(history, rows["units"][:, 0])
     response = np.cumsum(changes(history[order])) - 1
-    order = order[(np.bincount(response, np.isnan(p).any(axis=1)[order]) == 0)[response]]
+    order = order[(np.bincount(response, np.isnan(p.sum(axis=1))[order]) == 0)[response]]
     rows, p = take(rows, order), p[order]
     of_skills = Rows(
-        *(rows[name] for name in ("student", "units", "opportunity", "fold", "correct")), p, mastered[order]
+        rows["student"], rows["units"], rows["opportunity"], rows["fold"], rows["correct"], p, mastered[order]
     )
     starts = np.flatnonzero(changes(history[order]))
     if starts.size == rows.size:

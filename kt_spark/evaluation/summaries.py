@@ -74,8 +74,8 @@ def _calibration(rows: Rows, history: Array, models: Sequence[str], settings: Ev
         inside = (low <= rows.opportunity) & (rows.opportunity <= high)
         for model, p in zip(models, rows.p.T, strict=True):
             bins = np.where(inside, np.minimum((p * _BINS).astype(np.int64), _BINS - 1), _BINS)
-            sums = (_per_student(history, bins, _BINS + 1, weights)[:_BINS] for weights in (rows.correct, None, p))
-            yield from (((model, span, k), *terms) for k, terms in enumerate(zip(*sums, strict=True)))
+            rights, counts, total = (_per_student(history, bins, _BINS + 1, by) for by in (rows.correct, None, p))
+            yield from (((model, span, k), rights[k], counts[k], total[k]) for k in range(_BINS))
 
 
 def _gap_shares(rows: Rows, history: Array, models: Sequence[str], settings: Evaluation) -> Iterator[Ratio]:

@@ -47,7 +47,7 @@ BOOKKEEPING = pa.schema(
 class Piece(NamedTuple):
     """A file, or the k-th of n shares of a Parquet file."""
 
-    index: int
+    number: int
     file: LogFile
     share: tuple[int, int] = (0, 1)
 
@@ -145,7 +145,7 @@ class Decoder:
         constants = {normalised(name): value for name, value in piece.file.partition}
         constants[FILE_NAME] = piece.file.location.name.partition(".")[0]
         for batch in container.batches(needed, encoding or self.default_encoding):
-            yield self._by_role(piece.index, batch, dict(zip(needed, batch.columns, strict=True)), places, constants)
+            yield self._by_role(piece.number, batch, dict(zip(needed, batch.columns, strict=True)), places, constants)
 
     def _check_matches(self, where: str, header: list[str], container: Container) -> None:
         if self.layout is None or tuple(header) in self._matched:

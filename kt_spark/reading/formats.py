@@ -72,7 +72,7 @@ def _sequence_format(name: str, derive: Derive = rules.sequences) -> Format:
     return Format(name, (f"{name} sequence",), {**roles, "timestamp": "time"}, defaults, derive)
 
 
-_ASSISTMENTS = {"student": "user_id", "item": "problem_id", "correct": "correct", "original": "original"}
+_ASSISTMENTS: Roles = {"student": "user_id", "item": "problem_id", "correct": "correct", "original": "original"}
 _NO_SKILL = {"placeholder_skills": ["noskill", "NA"], "retries": "keep"}
 _STEP = {
     "student": "Anon Student Id",
@@ -163,8 +163,14 @@ FORMATS = (
     Format(
         "ednet_kt1",
         ("solving_id", "question_id", "user_answer"),
-        {"student": ("user_id", "@file"), "item": "question_id", "timestamp": "timestamp"}
-        | {"answer": "user_answer", "correct": "user_answer", "response": "solving_id"},
+        {
+            "student": ("user_id", "@file"),
+            "item": "question_id",
+            "timestamp": "timestamp",
+            "answer": "user_answer",
+            "correct": "user_answer",
+            "response": "solving_id",
+        },
         {"skill_separator": ";", "placeholder_skills": ["-1"], "time_unit": "ms", "retries": "keep"},
         rules.ednet,
         (
@@ -179,8 +185,13 @@ FORMATS = (
     Format(
         "eedi",
         ("QuestionId", "UserId", "AnswerId", "IsCorrect"),
-        {"student": "UserId", "item": "QuestionId", "correct": "IsCorrect"}
-        | {"response": "AnswerId", "timestamp": "DateAnswered"},
+        {
+            "student": "UserId",
+            "item": "QuestionId",
+            "correct": "IsCorrect",
+            "response": "AnswerId",
+            "timestamp": "DateAnswered",
+        },
         {"retries": "keep"},
         rules.eedi,
         (
@@ -197,8 +208,14 @@ FORMATS = (
     Format(
         "riiid",
         ("content_id", "content_type_id", "task_container_id"),
-        {"student": "user_id", "item": "content_id", "correct": "answered_correctly"}
-        | {"timestamp": "timestamp", "kind": "content_type_id", "skill": "tags"},
+        {
+            "student": "user_id",
+            "item": "content_id",
+            "correct": "answered_correctly",
+            "timestamp": "timestamp",
+            "kind": "content_type_id",
+            "skill": "tags",
+        },
         {"skill_separator": " ", "time_unit": "ms", "retries": "keep"},
         rules.riiid,
         (SideTable("questions", "questions*", {"item": "question_id", "skill": "tags"}, "skill"),),
@@ -206,9 +223,16 @@ FORMATS = (
     Format(
         "xapi",
         ("xapi.actor", "verb.id"),
-        {"student": "xapi.actor", "item": "object.id", "correct": "xapi.outcome", "timestamp": "xapi.time"}
-        | {"verb": "verb.id", "statement": "xapi.id", "part_of": "xapi.part_of"}
-        | {"object_type": "xapi.object_type"},
+        {
+            "student": "xapi.actor",
+            "item": "object.id",
+            "correct": "xapi.outcome",
+            "timestamp": "xapi.time",
+            "verb": "verb.id",
+            "statement": "xapi.id",
+            "part_of": "xapi.part_of",
+            "object_type": "xapi.object_type",
+        },
         {"retries": "first_ever"},
         rules.xapi,
         references=rules.xapi_references,

@@ -29,7 +29,8 @@ class Wanted:
 
     @cached_property
     def known_names(self) -> frozenset[str]:
-        tables = [table.columns for format in FORMATS for table in (format, *format.side_tables)]
+        tables = [format.columns for format in FORMATS]
+        tables += [table.columns for format in FORMATS for table in format.side_tables]
         names = [name for roles in (self.named, *tables) for choice in roles.values() for name in _each(choice)]
         names += [name for format in FORMATS for name in format.signature]
         return frozenset(map(normalised, [*names, "uid", "concepts", "responses"]))

@@ -68,7 +68,8 @@ class _Sequences(Container):
                     "They must be equal: the file may have been cut short."
                 )
             twin = str(zlib.crc32(",".join(lists.get("skill", [])).encode()))
-            item, skills = None, set()
+            item = None
+            skills: set[str | None] = set()
             for entry in zip(*lists.values(), strict=True):
                 values = dict(zip(lists, entry, strict=True))
                 # A response is written once per skill, so the same item with a new skill continues it.
