@@ -75,9 +75,8 @@ def main(path: str, draws: str = "2000") -> None:
                 ratios.append((row.scope, row.metric, (row.high - row.low) / (high - low)))
     table = pd.DataFrame(ratios, columns=["scope", "metric", "ratio"]).groupby(["scope", "metric"])["ratio"]
     cells = table.agg(lambda ratio: f"{ratio.min():.2f} to {ratio.max():.2f}").unstack()[METRICS]
-    print(
-        f"{len(ratios)} intervals: our width over the bootstrap's\n\n| Scope | {' | '.join(METRICS)} |\n|---|{'---|' * len(METRICS)}"
-    )
+    print(f"{len(ratios)} intervals: our width over the bootstrap's\n")
+    print(f"| Scope | {' | '.join(METRICS)} |\n|---|{'---|' * len(METRICS)}")
     for scope, own in cells.iterrows():
         print(f"| {scope} | {' | '.join(own)} |")
 

@@ -46,9 +46,7 @@ def main() -> None:
     device, rng, model = training.device(), np.random.default_rng(0), DKVMN()
     print(torch.cuda.get_device_name())
     for dtype in (torch.float32, torch.float64):
-        print(
-            f"{dtype}: largest difference from the plain loop {dkvmn_triton.largest_difference(device, dtype, 20, 200):.1e}"
-        )
+        print(f"{dtype}: differs from the plain loop by {dkvmn_triton.largest_difference(device, dtype, 20, 200):.1e}")
         dkvmn_triton.check_once(device, dtype, model.slots)
     chunks = like_assistments(rng).chunks(model.chunk)
     network = model.network(SKILLS, 0).to(device)

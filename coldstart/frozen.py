@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import pandas as pd
+
 from coldstart.config import settle, without_logs
-from kt_core.errors import RunFolderError, SettingsError, suggest
+from kt_core.errors import InputError, RunFolderError, SettingsError, suggest
 from kt_core.run_folder import Manifest, RunFolder, damaged
 from kt_core.settings import Reading, Settings
 
@@ -30,6 +32,11 @@ class SourceRun:
     @property
     def models(self) -> list[str]:
         return [name for name, fit in self.manifest["fits"].items() if fit["finished"] and fit["kind"] == "fitted"]
+
+    @property
+    def systems(self) -> dict[str, Any]:
+        """Those that had responses to learn from."""
+        return {name: facts for name, facts in self.manifest["systems"].items() if facts["rows"]["kept"]}
 
     def fit(self, model: str) -> dict[str, Any]:
         """The manifest's record of a model, once all its files are known to be there."""
@@ -57,7 +64,7 @@ class SourceRun:
         return settle(settings.model_dump(exclude_unset=True), inherited)
 
     def check_log(self, system: str, has_fold_column: bool) -> None:
-        systems = self.manifest["systems"]
+        systems = self.systems
         if system not in systems:
             raise SettingsError(
                 f"{self.folder} has no models for a system {system!r}. Name the log as NAME=LOG. "
@@ -66,10 +73,18 @@ class SourceRun:
         if has_fold_column != ("fold" in self.manifest["inputs"][systems[system]["input"]]["columns"]):
             raise SettingsError(f"columns.fold must be as it was in {self.folder}, or students change folds.")
 
+    def check_folds(self, parts: list[pd.Series]) -> None:
+        """A student whose fold has changed would be predicted by a model that was trained on them."""
+        if parts:
+            before = self.folder.read_table(self.folder.student_folds).to_pandas()["fold"]
+            now, before = pd.concat(parts).align(before, join="inner")
+            if moved := (now != before).sum():
+                raise InputError(f"{moved:,} students have another fold than in {self.folder}. Keep each one's fold.")
+
     def check_trained_before(self, until: datetime | None) -> None:
         if until is None:
             return
-        for system, facts in self.manifest["systems"].items():
+        for system, facts in self.systems.items():
             if facts["latest"] is None or datetime.fromisoformat(facts["latest"]) >= until:
                 trained = f"responses up to {facts['latest']}" if facts["latest"] else "responses with no times"
                 raise SettingsError(

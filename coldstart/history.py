@@ -83,7 +83,9 @@ class History:
         needed |= {identity for run in self.runs for identity in run.manifest.get("depends_on", [])}
         pruned, spared = [], []
         for run in self.runs:
-            if cutoff is None or date_of(run) >= cutoff or not run.manifest["finished"] or run.is_empty:
+            # A run with no window is as old as the day it was made, however old its log.
+            date = datetime.fromisoformat(run.manifest["window"]["until"] or run.manifest["created"])
+            if cutoff is None or date >= cutoff or not run.manifest["finished"] or run.is_empty:
                 continue
             if needed & {str(run.folder), run.manifest["stages"]["prepare"]["id"]}:
                 spared.append(self.name_of(run))

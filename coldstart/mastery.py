@@ -32,7 +32,9 @@ def write_mastery(run: str, model: str, out: str, raw: Raw, overwrite: bool = Fa
     is_frozen = manifest["fits"].get(model, {}).get("kind") == "frozen"
     saved_in = manifest["settings"]["models_from"] if is_frozen else run
     source = SourceRun.open(saved_in)
-    source.fit(model)
+    saved = source.fit(model)
+    if is_frozen and saved["id"] != manifest["fits"][model]["settings"]["source"]:
+        raise RunFolderError(f"{source.folder} was fitted again after {folder} used it. Name that run, with the log.")
     machines: dict[str, Any] = {name: manifest["settings"][name] for name in ("ray", "spark", "evaluation")}
     settings = settle(raw, machines)
     # Beside the output, since that is storage which every node of a cluster can reach.

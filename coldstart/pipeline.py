@@ -6,13 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from coldstart import gates
-from coldstart.config import Raw, settle
+from coldstart.config import Raw, for_manifest, settle
 from coldstart.results import Results
-from coldstart.run_state import RunState, opened
+from coldstart.run_state import RunState, differences, opened
 from coldstart.stages import evaluate, finish, fit, prepare
-from kt_core.errors import EmptyWindowError
+from kt_core.errors import EmptyWindowError, SettingsError
 from kt_core.run_folder import RunFolder
 from kt_core.settings import Settings
+
+_SETTINGS_OF = {
+    "fit": ("models", "model_settings", "explain", "refit", "predictions", "max_training_responses"),
+    "evaluate": ("evaluation",),
+}
 
 
 def run(settings: Settings, overwrite: bool = False, instances: Mapping[str, Any] | None = None) -> Results:
@@ -37,6 +42,7 @@ def run_prepare(settings: Settings, overwrite: bool = False) -> None:
     with opened(settings, overwrite, new_dates=overwrite) as state:
         _checked_orders(state)
         prepare.prepare(state)
+        state.keep_settings()
 
 
 def run_later_stage(stage: str, path: str, changes: Raw, overwrite: bool = False) -> Results:
@@ -44,8 +50,15 @@ def run_later_stage(stage: str, path: str, changes: Raw, overwrite: bool = False
     stored = RunFolder.of(path).read_manifest()["settings"]
     with opened(settle(changes | {"out": path}, stored), overwrite) as state:
         prepare.require_prepared(state)
+        now = for_manifest(state.settings)
+        for earlier, names in _SETTINGS_OF.items() if stage != "fit" else ():
+            if earlier != stage and (
+                changed := differences(*({name: one[name] for name in names} for one in (stored, now)))
+            ):
+                raise SettingsError(f"{'; '.join(changed)}. Give that to `coldstart {earlier}`, which it belongs to.")
         if stage == "fit":
             fit.fit(state, _checked_orders(state))
+            state.keep_settings()
         elif stage == "evaluate":
             evaluate.evaluate(state, again=True)
         else:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import inspect
 import os
 import pkgutil
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import product
 from typing import Any, get_type_hints
 
@@ -19,7 +22,7 @@ from kt_ray.models.tuned import Tuned
 
 _MAX_CANDIDATES = 64
 
-# What the manifest keeps of a model: {"class": "module:Class", "candidates": [its settings, ...]}.
+# What the manifest keeps of a model: {"class": "module:Class", "code": a hash, "candidates": [its settings, ...]}.
 Description = dict[str, Any]
 
 
@@ -44,9 +47,14 @@ def build_model(name: str, settings: Mapping[str, Any]) -> Model:
 def describe(model: Model) -> Description:
     candidates = model.candidates if isinstance(model, Tuned) else (model,)
     model_class = type(candidates[0])
+    if hidden := vars(candidates[0]).keys() - {*_settings_of(model_class)}:
+        raise SettingsError(
+            f"{model_class.__name__}.{min(hidden)} must be a dataclass field, so that a run records it."
+        )
     as_json = TypeAdapter(Any)
     return {
         "class": f"{model_class.__module__}:{model_class.__qualname__}",
+        "code": _code_of(model_class),
         "candidates": [
             as_json.dump_python({key: getattr(one, key) for key in _settings_of(model_class)}, mode="json")
             for one in candidates
@@ -54,8 +62,18 @@ def describe(model: Model) -> Description:
     }
 
 
+def _code_of(model_class: type[Model]) -> str | None:
+    """So that an edit to the user's own class is noticed. One typed into a console has no source to read."""
+    with suppress(OSError, TypeError):
+        if not model_class.__module__.startswith("kt_ray."):
+            return hashlib.sha256(inspect.getsource(model_class).encode()).hexdigest()[:12]
+    return None
+
+
 def restore(name: str, description: Description) -> Model:
     model_class = _import(description["class"])
+    if _code_of(model_class) != description["code"]:
+        raise SettingsError(f"The code of {description['class']} has changed since {name} was fitted. Fit it again.")
     combinations = [
         {key: _choices(name, model_class, key, value)[0] for key, value in settings.items()}
         for settings in description["candidates"]

@@ -111,6 +111,11 @@ class RunState:
             self.manifest["stages"].pop(name, None)
         self.save()
 
+    def keep_settings(self) -> None:
+        """For a stage run by itself that had nothing to do: the next stage still gets what it was told."""
+        if for_manifest(self.settings) != self.manifest["settings"]:
+            self.reopen()
+
     def discard_results(self, *stages: str) -> None:
         self.reopen(*stages, "evaluate", "report")
         for location in (

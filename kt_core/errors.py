@@ -36,4 +36,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest choice, or else all of them."""
     known = list(choices)
     nearest = get_close_matches(word, known, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known[:40])}."

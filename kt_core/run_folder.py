@@ -71,6 +71,11 @@ class RunFolder:
         """Each item, and the one fold that holds all its responses, if there is one."""
         return self.models / "items.parquet"
 
+    @property
+    def student_folds(self) -> Location:
+        """Only where the log gave the folds: hashes of each student and their fold."""
+        return self.models / "folds.parquet"
+
     def model(self, name: str) -> Location:
         return self.models / file_name(name)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kt_spark.arrays import Columns, Mask
 
@@ -41,7 +42,10 @@ class Account:
         self.kept += other.kept
         self.scored += other.scored
         self.digest ^= other.digest
-        self.latest = max((time for time in (self.latest, other.latest) if time is not None), default=None)
+        self.saw(pa.array([other.latest], pa.int64()))
+
+    def saw(self, times: pa.Array) -> None:
+        self.latest = max((time for time in (self.latest, pc.max(times).as_py()) if time is not None), default=None)
 
     @property
     def read(self) -> int:

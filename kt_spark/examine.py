@@ -18,7 +18,7 @@ from kt_spark import copies
 from kt_spark.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, FATAL, INACTIVE, Account, Tally
 from kt_spark.arrays import columns_of, mask
 from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_tables, split_table
-from kt_spark.numbering import Block, item_folds, keep_responses, merged_item_folds
+from kt_spark.numbering import Block, item_folds, keep_responses, merged_item_folds, student_folds
 from kt_spark.reading.lookup import Lookup
 from kt_spark.reading.source import Source, without_errors
 from kt_spark.reading.times import DAY_FIRST, MONTH_FIRST, UNDECIDED
@@ -60,6 +60,12 @@ class Examined:
     @property
     def source(self) -> Source:
         return self.rows.source
+
+    def own_folds(self) -> list[pd.Series]:
+        """For a log with a fold column: hashes of each student's fold, by student."""
+        if "fold" not in self.source.reader.layout.columns:
+            return []
+        return self.rows.map(lambda _, block: student_folds(block.responses)).collect()
 
 
 def examine(context: SparkContext, system: str, source: Source, study: Study) -> Examined:
@@ -146,7 +152,7 @@ def _look(rows: Shuffled, of_rows: Tally) -> tuple[Tally, pd.DataFrame, pd.DataF
         raise InputError(f"{rows.source.where(fatal.file, fatal.row)}: {fatal.text}")
     _check_bad_rows(rows.source, tally, counted_all=True)
     if not found:
-        return tally, pd.DataFrame(columns=copies.KEY), pd.DataFrame(columns=["system", "item", "only_fold"])
+        return tally, pd.DataFrame(columns=copies.KEY), merged_item_folds([])
     copied = copies.suspects(copies.summed(pa.concat_tables(part[1] for part in found)))
     # Where students never change their answer at all, no pattern stands out as a copy.
     varied = [name for name, account in tally.accounts.items() if account.share_alike < 0.98]
@@ -185,9 +191,8 @@ def _check_bad_rows(source: Source, tally: Tally, counted_all: bool) -> None:
         if reading.on_bad_rows == "error"
         else f"That is more than max_bad_share ({reading.max_bad_share:g}) allows to be set aside."
     )
-    raise InputError(
-        f"{source.where(first.file, first.row)}: {first.text} Bad rows: {n_bad:,}{f' of {n_read:,}' * counted_all}. {remedy}"
-    )
+    counted = f"Bad rows: {n_bad:,}" + f" of {n_read:,}" * counted_all
+    raise InputError(f"{source.where(first.file, first.row)}: {first.text} {counted}. {remedy}")
 
 
 def _check_has_responses(source: Source, tally: Tally) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -44,10 +44,17 @@ class Given:
         else:
             self._tables = _joined(context, scored, given, n_systems)
         found = without_errors(self._tables.map(_summary).collect())
-        self.counts = {"rows": sum(part[0] for part in found), "missing": sum(part[1] for part in found)}
+        self.counts = {"rows": sum(part.rows for part in found), "missing": sum(part.missing for part in found)}
         rows, missing = self.counts.values()
-        if missing and (missing == rows or not allow_missing):
-            response, value = min(part[2] for part in found if part[1])
+        for system in sorted(
+            {name for part in found for name in part.systems}
+            - {name for part in found for name in part.systems_with_any}
+        ):
+            raise InputError(
+                f"Predictions {model!r} have no usable value in system {system!r}. Check the column and the ids."
+            )
+        if missing and not allow_missing:
+            response, value = min(example for part in found for example in part.examples)
             raise InputError(
                 f"Predictions {model!r} (column {given.column!r} of {given.file or 'the log'}) are missing or outside "
                 f"0 to 1 for {missing:,} of {rows:,} rows; response {response!r} has {value}. Complete them, or "
@@ -73,15 +80,25 @@ def _scored_rows(file: Location) -> pa.Table:
     return rows.filter(rows["scored"])
 
 
-def _summary(table: pa.Table | ColdstartError) -> Any:
+class _Summary(NamedTuple):
+    rows: int
+    missing: int
+    systems: list[str]
+    systems_with_any: list[str]
+    examples: list[tuple[str, str]]
+
+
+def _summary(table: pa.Table | ColdstartError) -> _Summary | ColdstartError:
     if isinstance(table, ColdstartError):
         return table
-    p = np.asarray(table[_GIVEN])
-    unusable = np.flatnonzero(~((p >= 0) & (p <= 1)))
+    p, systems = np.asarray(table[_GIVEN]), table["system"]
+    usable = (p >= 0) & (p <= 1)
     examples = [
-        (table["response_id"][row].as_py(), "none" if np.isnan(p[row]) else f"{p[row]:g}") for row in unusable[:1]
+        (table["response_id"][row].as_py(), "none" if np.isnan(p[row]) else f"{p[row]:g}")
+        for row in np.flatnonzero(~usable)[:1]
     ]
-    return len(table), unusable.size, *examples
+    with_any = systems.filter(usable).unique().to_pylist()
+    return _Summary(p.size, int((~usable).sum()), systems.unique().to_pylist(), with_any, examples)
 
 
 def _joined(context: SparkContext, responses: RDD[pa.Table], given: GivenPredictions, n_systems: int) -> RDD[Any]:

@@ -136,12 +136,13 @@ def _in_order(table: pa.Table, reader: Reader) -> tuple[Columns, Index, Index]:
 
 def _share_across_skills(moment: Index, student: Index, time: Index, item: Index, skills: pa.Array) -> Index:
     """Rows with one student, time and item that each name another skill are one response, even if an export
-    has numbered them apart. Where a skill comes twice, the order does tell attempts apart."""
+    has numbered them apart. Where a skill comes under two numbers, the order does tell attempts apart."""
     group = group_ids(student, time, item)
     first = is_first(group)
     if first.all():
         return moment
-    repeats_skill = np.bincount(group, ~is_first(group_ids(group, codes(_as_text(skills))))) > 0
+    listed = group_ids(group, codes(_as_text(skills)))
+    repeats_skill = np.bincount(group, ~is_first(listed) & is_first(group_ids(listed, moment))) > 0
     return np.where(~repeats_skill[group] & (time != _NO_TIME) & (item >= 0), moment[first][group], moment)
 
 

@@ -22,6 +22,7 @@ from kt_spark.study import Decisions, Study
 MAX_RESPONSES_OF_STUDENT = 1_000_000
 # In the table of items: it has responses in more than one fold.
 _ANY_FOLD = np.uint64(0)
+_NO_HASHES = np.empty(0, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ def _count_kept(kept: Responses, study: Study, tally: Tally) -> None:
         account = tally.accounts[system]
         account.kept, account.scored = int(own.sum()), int((own & scored).sum())
         account.students_by_fold = Counter(columns["fold"].filter(own & starts).to_pylist())
+        account.saw(columns["time"].filter(own))
         account.digest = int(np.bitwise_xor.reduce(content[own[kept.owner]]))
 
 
@@ -111,8 +113,15 @@ def item_folds(kept: Responses) -> pd.DataFrame:
     return merged_item_folds([pd.DataFrame({"system": system, "item": item[rows], "only_fold": fold[rows]})])
 
 
+def student_folds(kept: Responses) -> pd.Series:
+    """Hashes: each student's fold, by student."""
+    first = {name: kept.columns[name].filter(changes(kept.student)) for name in ("system", "student", "fold")}
+    return pd.Series(hash_text(first["fold"]), combine(hash_text(first["system"]), hash_text(first["student"])))
+
+
 def merged_item_folds(parts: list[pd.DataFrame]) -> pd.DataFrame:
-    items = pd.concat(parts, ignore_index=True).drop_duplicates(["item", "only_fold"])
+    nothing = pd.DataFrame({"system": pd.Series(dtype="str"), "item": _NO_HASHES, "only_fold": _NO_HASHES})
+    items = pd.concat([nothing, *parts], ignore_index=True).drop_duplicates(["item", "only_fold"])
     items.loc[items.duplicated("item", keep=False), "only_fold"] = _ANY_FOLD
     return items.drop_duplicates("item").sort_values("item", ignore_index=True)
 

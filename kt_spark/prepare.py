@@ -18,6 +18,8 @@ def write_responses(logs: list[Examined], run: RunFolder, trained_on: RunFolder)
     """`trained_on` is the run whose training data decides which items were seen: this one, unless frozen."""
     if trained_on is run:
         run.item_folds.write_table(pa.Table.from_pandas(merged_item_folds([log.items for log in logs])))
+        if folds := [part for log in logs for part in log.own_folds()]:
+            run.student_folds.write_table(pa.Table.from_pandas(pd.concat(folds).to_frame("fold")))
     items = run.read_table(trained_on.item_folds).to_pandas()
     counts = pd.concat([census(log, items, run, f"{number:03}") for number, log in enumerate(logs)], ignore_index=True)
     run.census.write_table(pa.Table.from_pandas(counts))

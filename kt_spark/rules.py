@@ -24,6 +24,8 @@ _HINT = ("hint", "initial_hint", "hint_level_change")
 _BLANK = ("na", "n/a", "nan", "null", "none", "#n/a", "\\n")
 # Orders that a spreadsheet may have spoiled: 1.234 could be thousands, and 1.2E+11 has lost its digits.
 _SPOILED_NUMBER = r"^-?[1-9]\d{0,2}[.,]\d{3}$|\dE\+\d"
+# 1973. Read as seconds, 20240131 and a spreadsheet's 45322 fall before it: in order, but at the wrong time.
+_FIRST_DATE = 10**14
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,12 @@ class RowRules:
         too_late = time >= (np.inf if self.study.until is None else self.study.until)
         for kind in (UNDECIDED, DAY_FIRST, MONTH_FIRST) if log["date_order"].null_count < n else ():
             tally.remember(kind, log, mask(pc.equal(log["date_order"], kind)))
-        for name, own in by_system(system):
-            account, latest = tally.accounts[name], pc.max(log["time"].filter(own & ~too_late)).as_py()
-            account.latest = max((one for one in (account.latest, latest) if one is not None), default=None)
         is_whole = mask(log["problem"].is_null())
         reasons = {BLANK_ROW: mask(log["blank"]), AFTER_UNTIL: too_late & is_whole}
         if self.active is not None:
             reasons[INACTIVE] = is_whole & (self._active_index.get_indexer(hash_text(log["student"])) < 0)
+            for name, own in by_system(system):
+                tally.accounts[name].saw(log["time"].filter(own & reasons[INACTIVE] & ~too_late))
         log = _drop(log | {"system": system, "given_system": log.get("system", system)}, reasons, tally)
         return self._judge(log, tally)
 
@@ -140,6 +141,11 @@ class RowRules:
         is_written = mask(log["timestamp"].is_valid()) & ~is_one_of(log["timestamp"], *_BLANK)
         remedy = "Write it like 2024-01-31 14:05:00+01:00, or set time_unit if it is a count of s, ms, us or ns."
         check("timestamp", mask(log["time"].is_null()) & (is_written | needs_time), "a date or time", remedy)
+        dates = [date for date in (self.study.since, self.study.until) if date is not None]
+        if dates and min(dates) > _FIRST_DATE and mask(pc.less(log["time"], _FIRST_DATE)).any():
+            remedy = "A number this small is no date to set against --since or --until. Write it like 2024-01-31."
+            log = log | {"timestamp": pc.divide(log["time"], 1_000_000).cast(pa.string())}
+            check("timestamp", mask(pc.less(log["time"], _FIRST_DATE)), "a date", remedy)
         return found
 
 

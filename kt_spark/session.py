@@ -9,11 +9,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import pyspark
 from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
 
 from kt_core.cache import cache_folder
 from kt_core.errors import SetupError
@@ -22,6 +25,8 @@ from kt_core.shipping import copy_packages
 
 _OLDEST_JAVA = 17
 _ATTEMPTS_PER_TASK = 3
+
+warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # We give it no pandas frames.
 
 
 def is_given() -> bool:
@@ -80,7 +85,15 @@ def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
         "spark.sql.shuffle.partitions": str(cores),
         **settings.config,
     }
-    return SparkContext(conf=SparkConf().setAll(list(config.items())))
+    conf, said = SparkConf(loadDefaults=False).setAll(list(config.items())), scratch / "jvm.log"
+    try:
+        with said.open("w") as log:
+            gateway = launch_gateway(conf, {"stdout": log, "stderr": log})
+    except PySparkRuntimeError:
+        raise SetupError(
+            f"Spark's JVM did not start. Check spark.memory and spark.config. It said:\n{said.read_text()}"
+        ) from None
+    return SparkContext(conf=conf, gateway=gateway)
 
 
 def stop_embedded() -> None:

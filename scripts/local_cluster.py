@@ -98,7 +98,7 @@ def hide_this_package(scratch: Path) -> None:
     """From here on, new Python processes find every installed library, but not an editable install."""
     (scratch / "site").mkdir()
     (scratch / "site/sitecustomize.py").write_text(
-        "import sys\nsys.meta_path[:] = [f for f in sys.meta_path if '__editable__' not in getattr(f, '__module__', '')]\n"
+        "import sys\nsys.meta_path[:] = [f for f in sys.meta_path if '__editable__' not in f.__module__]\n"
     )
     os.environ["PYTHONPATH"] = str(scratch / "site")
     os.chdir(scratch)

@@ -98,6 +98,9 @@ def test_the_users_own_folds_are_honoured(log, tmp_path):
     split = log.assign(split=log["student_id"] % 3 + 1)
     run = coldstart.run(split, tmp_path / "run", models="pfa", columns={"fold": "split"})
     assert (run.predictions["fold"] == run.predictions["student"].astype(int) % 3).all()
+    with pytest.raises(ColdstartError, match="200 students have another fold"):
+        swapped = split.assign(split=4 - split["split"])
+        coldstart.run(swapped, tmp_path / "swapped", models_from=tmp_path / "run")
     with pytest.raises(ColdstartError, match="in two folds"):
         coldstart.run(split.assign(split=split["order"] % 3), tmp_path / "leak", columns={"fold": "split"})
 
@@ -120,3 +123,10 @@ def test_gpus_are_asked_for_only_where_there_are_any(log, tmp_path):
     assert [resources_for(True, 5, Ray(), [{"GPU": n}])["num_gpus"] for n in (8, 2, 1)] == [1, 0.33, 0.25]
     with pytest.raises(ColdstartError, match="The most that any node has"):
         coldstart.run(log, tmp_path, ray={"memory_gb_per_fit": 100_000})
+
+
+def test_a_setting_that_a_run_could_not_record_is_refused(log, tmp_path):
+    model = own_models.Constant()
+    object.__setattr__(model, "secret", 1)
+    with pytest.raises(ColdstartError, match="secret must be a dataclass field"):
+        coldstart.run(log, tmp_path, models={"mine": model})

@@ -100,7 +100,7 @@ class TestTriton:
             sizes = {"slots": 20, "width": 200, "SLOTS": 32, "COLUMNS": gpu.COLUMNS, "KEEP_STATES": True}
             for capability, kernel, kind in [
                 (c, k, t) for c in (80, 90)
-                for k, t in ((gpu.forward_kernel, "*fp32"), (gpu.forward_kernel, "*fp64"), (gpu.backward_kernel, "*fp32"))
+                for k, t in zip([gpu.forward_kernel] * 2 + [gpu.backward_kernel], ["*fp32", "*fp64", "*fp32"])
             ]:
                 types = {n: "constexpr" if n in sizes else "*i64" if n == "offsets" else kind for n in kernel.arg_names}
                 source = ASTSource(kernel, types, {n: v for n, v in sizes.items() if n in types})

@@ -70,10 +70,12 @@ def test_assistments2015(samples):
 
 def test_assistments_2012_and_2017_from_their_column_lists(tmp_path):
     header = "problem_log_id,skill,problem_id,user_id,start_time,end_time,original,correct,skill_id\n"
-    rows = "9,Area,1,7,2012-09-28 15:11:27,,1,1.0,3\n8,Area,2,7,2012-09-28 15:12:00,,1,0.0,3\n7,Area,3,7,2012-09-28 15:13:00,,1,0.25,3\n"
+    rows = "9,Area,1,7,2012-09-28 15:11:27,,1,1.0,3\n"
+    rows += "8,Area,2,7,2012-09-28 15:12:00,,1,0.0,3\n7,Area,3,7,2012-09-28 15:13:00,,1,0.25,3\n"
     check(write(tmp_path / "2012.csv", header + rows), "assistments2012", ["7"] * 2, ["Area"] * 2, pd.Series([1, 0]))
     header = "studentId,action_num,skill,problemId,startTime,correct,original,attemptCount\n"
-    rows = "8,1,area,5,1096470301,0,1,1\n8,2,area,5,1096470301,1,1,2\n8,3,noskill,6,1096470390,1,1,1\n8,4,area,7,1096470400,1,0,1\n"
+    rows = "8,1,area,5,1096470301,0,1,1\n8,2,area,5,1096470301,1,1,2\n"
+    rows += "8,3,noskill,6,1096470390,1,1,1\n8,4,area,7,1096470400,1,0,1\n"
     check(write(tmp_path / "2017.csv", header + rows), "assistments2017", ["8"] * 2, ["area"] * 2, pd.Series([0, 1]))
 
 

@@ -20,7 +20,7 @@ def quick(name):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_model_passes_the_suite(name):
-    assert len(coldstart.check_model(quick(name))) == 7
+    assert len(coldstart.check_model(quick(name))) == 8
 
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "skill-mean"])

@@ -146,7 +146,8 @@ def test_logs_and_runs_in_s3_and_no_secret_is_kept(cli, finished, log_file, tmp_
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     try:
-        options = f"region=us-east-1&scheme=http&allow_bucket_creation=true&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
+        port = server.get_host_and_port()[1]
+        options = f"region=us-east-1&scheme=http&allow_bucket_creation=true&endpoint_override=127.0.0.1:{port}"
         bucket, logs, out = (f"s3://key:hunter2@bucket{path}?{options}" for path in ("", "/logs", "/run"))
         root = Location.of(bucket)
         root.filesystem.create_dir(root.path)

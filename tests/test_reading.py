@@ -325,3 +325,21 @@ def test_inspect(cli, tmp_path):
         1,
         0,
     ]
+
+
+def test_a_duplicate_row_does_not_split_a_response_whose_rows_are_numbered_apart(tmp_path):
+    rows = "s,i,a,1,1,100\ns,i,a,1,1,100\ns,i,b,1,2,100\ns,j,a,0,3,200\ns,j,a,1,4,200\n"
+    responses, _ = prepare(write(tmp_path / "log.csv", HEADER.replace("\n", ",timestamp\n") + rows))
+    assert responses["position"].tolist() == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("date", ["20240501", "45413"])
+def test_a_date_that_reads_as_a_small_number_cannot_pass_until(date, tmp_path):
+    with pytest.raises(ColdstartError, match=f"found '{date}'.*no date"):
+        prepare(write(tmp_path / "log.csv", f"student_id,skill,correct,timestamp\ns,a,1,{date}\n"), until="2024-04-01")
+
+
+def test_a_system_with_nothing_before_until_is_counted(tmp_path):
+    header = "student_id,skill,correct,timestamp\n"
+    logs = [f"{year}={write(tmp_path / f'{year}.csv', f'{header}s,a,1,{year}-01-01')}" for year in (2020, 2030)]
+    assert prepare(*logs, until="2024-04-01")[1]["systems"]["2030"]["rows"]["dropped"] == {"after_until": 1}

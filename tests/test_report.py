@@ -66,7 +66,8 @@ def test_the_page_works_offline_and_text_stays_text(browser, awkward, width):
     text = browser.find_element("tag name", "main").text
     assert text.splitlines()[1].startswith("Choosing the next skill") and all(name in text for name in AWKWARD)
     lines = browser.execute_script(
-        "return [...document.querySelectorAll('.mark-line path')].map(p => [p.__data__.datum.model, p.getAttribute('stroke')])"
+        "return [...document.querySelectorAll('.mark-line path')]"
+        ".map(p => [p.__data__.datum.model, p.getAttribute('stroke')])"
     )
     colours = {tuple(pair) for pair in lines if pair[0]}
     assert len(colours) == len(dict(colours)) == len({colour for _, colour in colours}) == 3

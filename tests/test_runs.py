@@ -16,7 +16,8 @@ from tests.helpers import BIN, HEADER, ROOT, assert_same_results, command, conte
 SAME = ("--set", "dkvmn.epochs=3", "--set", "groups=school")
 COLUMNS = {
     "responses": "system student response_id position timestamp item skill opportunity correct fold school",
-    "predictions": "system student response_id position timestamp item skill opportunity correct fold school model p p_mastered item_seen fallback",
+    "predictions": "system student response_id position timestamp item skill opportunity correct fold school "
+    "model p p_mastered item_seen fallback",
     "metrics.parquet": "system model scope skill opportunities metric value low high responses students",
     "differences.parquet": "system model baseline scope skill opportunities metric value low high responses students",
     "attrition.parquet": "system skill opportunity students",
@@ -205,3 +206,13 @@ def test_heavy_libraries_are_imported_only_when_needed():
         print("light")
     """
     assert "light" in command(sys.executable, "-c", script).stdout
+
+
+def test_a_later_stage_takes_no_earlier_setting_and_notices_a_lost_file(cli, copy_of_run):
+    assert "coldstart evaluate" in cli("report", copy_of_run, "--set", "evaluation.top_skills=1", status=2)
+    assert "coldstart fit" in cli("evaluate", copy_of_run, "--set", "pfa.ridge=50", status=2)
+    assert "no skill 'skill one'" in cli(
+        "report", copy_of_run, "--set", "gates=[{floor: 0.5, scope: skill, skill: skill one}]", status=2
+    )
+    next(copy_of_run.glob("predictions/dkvmn*")).unlink()
+    assert "--overwrite" in cli("evaluate", copy_of_run, status=2)

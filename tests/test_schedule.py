@@ -258,3 +258,17 @@ def test_the_present_state_is_what_the_next_response_will_be_given(cli, source, 
     cli("mastery", source.folder.root, log_file, "--model", model, "--out", tmp_path / "later.parquet")
     assert pd.read_parquet(tmp_path / "later.parquet")["opportunities"].sum() == len(log)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["later.parquet", "now.parquet"]
+
+
+def test_an_outage_that_marks_every_answer_wrong_fails_a_gate(spark, log, tmp_path):
+    run = coldstart.run(
+        log.assign(correct=0, p=0.8), tmp_path, predictions={"live": {}}, gates=[{"metric": "rmse", "ceiling": 0.55}]
+    )
+    assert run.gates["status"] == "fail"
+
+
+def test_mastery_refuses_models_that_were_fitted_again(cli, whole, tmp_path):
+    manifest = manifest_of(whole.folder)
+    manifest["fits"]["bkt"]["settings"]["source"] = "an earlier fit"
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    assert "fitted again" in cli("mastery", tmp_path, "--model", "bkt", "--out", tmp_path / "states.parquet", status=2)

@@ -36,7 +36,8 @@ def _best(view: SystemView, span: str) -> str:
     level = [other for other in ranking[1:] if not view.lead(best, other, span).excludes_zero]
     lead = view.lead(best, ranking[1], span).text()
     if level:
-        return f"{start} the data cannot tell {best} from {' or '.join(level)}: {best} has {score}, and its lead over {ranking[1]} is {lead}."
+        undecided = f"{start} the data cannot tell {best} from {' or '.join(level)}"
+        return f"{undecided}: {best} has {score}, and its lead over {ranking[1]} is {lead}."
     return f"{start} {best} predicts best, with {score}. It leads {ranking[1]} by {lead}."
 
 
@@ -48,7 +49,8 @@ def _agreement(view: SystemView) -> str:
     if not len(rows):
         return ""
     alike = rows["value"].iloc[0]  # type: ignore[call-overload]
-    return f" With mastery declared at P(correct) of {threshold:g}, {best[0]} and {best[1]} decide alike in {alike:.0%} of cases."
+    rule = f"With mastery declared at P(correct) of {threshold:g}"
+    return f" {rule}, {best[0]} and {best[1]} decide alike in {alike:.0%} of cases."
 
 
 def holds(view: SystemView, model: str, scope: str = "overall") -> str:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from coldstart import console
 from coldstart.run_state import RunState, digest
 from kt_core.errors import InputError
+from kt_core.run_folder import damaged
 from kt_core.storage import Location
 from kt_spark.evaluation.evaluate import evaluate as evaluate_predictions
 
@@ -41,6 +42,10 @@ def evaluate(state: RunState, again: bool = False) -> None:
         tables, facts = evaluate_predictions(
             state.engines.spark(), folder.predictions, list(fits), settings, state.settings.groups, with_state
         )
+        if facts["predictions"] != (written := sum(fit["rows"] for fit in fits.values())):
+            raise damaged(
+                folder.predictions, ValueError(f"{facts['predictions']:,} rows, where {written:,} were written")
+            )
         state.discard_results()
         for name, table in tables.items():
             write_frame(folder.table(name), table)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
+from itertools import product
 from typing import Any
 
 from coldstart import console, gates
@@ -11,8 +12,10 @@ from coldstart.report.publish import write_report
 from coldstart.results import Results
 from coldstart.run_state import REPORT_FILES, RunState, digest
 from coldstart.stages.evaluate import write_frame
+from coldstart.stages.fit import read_census
 from coldstart.window import span
-from kt_core.errors import EmptyWindowError
+from kt_core.errors import EmptyWindowError, SettingsError, suggest
+from kt_spark.account import BAD_ROW, BLANK_ROW
 
 
 def baseline_of(state: RunState) -> Results | None:
@@ -23,14 +26,15 @@ def finish(state: RunState, again: bool = False) -> None:
     folder, settings, baseline = state.folder, state.settings, baseline_of(state)
     judged_by = settings.model_dump(mode="json", include={"gates", "fail_on_inconclusive", "max_age"})
     identity = digest([state.require("evaluate")["id"], baseline and baseline.id, judged_by])
-    done = state.stage("report")
+    done = state.manifest["finished"] and state.stage("report")
     if not again and done and done["id"] == identity and all((folder.root / name).exists() for name in REPORT_FILES):
         console.say("report: reused")
         return
     with console.stage("report", state.manifest["timings"]):
+        _check_gate_names(state)
         results = Results(folder, state.manifest)
         changes = baseline and changes_between(baseline, results, state.engines)
-        verdicts = gates.judge(settings, results.metrics, changes, _staleness(state))
+        verdicts = gates.judge(settings, results.metrics, changes, _staleness(state, baseline))
         state.reopen("report")
         folder.table("changes").remove()
         if changes is not None:
@@ -59,15 +63,31 @@ def _publish(state: RunState, results: Results, verdicts: dict[str, Any]) -> Non
     write_report(results)
 
 
-def _staleness(state: RunState) -> list[str]:
-    max_age, problems = span(state.settings.max_age or ""), []
-    for name, system in state.manifest["systems"].items():
-        if system["students"] + system["rows"]["dropped"].get("student_not_in_window", 0) and not system["scored"]:
-            problems.append(f"System {name!r} has no responses in the window.")
-        elif max_age is not None and system["latest"] is None:
+def _staleness(state: RunState, baseline: Results | None) -> list[str]:
+    max_age, systems = span(state.settings.max_age or ""), state.manifest["systems"]
+    # Blank and bad rows that name no system are counted under one that has nothing else.
+    real = [
+        name
+        for name, facts in systems.items()
+        if facts["rows"]["kept"] or {*facts["rows"]["dropped"]} - {BLANK_ROW, BAD_ROW}
+    ]
+    problems = []
+    for name in dict.fromkeys([*real, *(baseline.systems if baseline else [])]):
+        latest = systems.get(name, {}).get("latest")
+        if not systems.get(name, {}).get("scored"):
+            problems.append(f"System {name!r} has no responses to score.")
+        elif max_age is not None and latest is None:
             problems.append(f"System {name!r} has no times, so its age cannot be checked against max_age.")
-        elif max_age is not None and datetime.fromisoformat(system["latest"]) < state.window.as_of - max_age:
-            problems.append(
-                f"System {name!r} is stale: its last response, at {system['latest']}, is over {state.settings.max_age} old."
-            )
+        elif max_age is not None and datetime.fromisoformat(latest) < state.window.as_of - max_age:
+            problems.append(f"System {name!r} is stale: its last response was at {latest}, longer ago than max_age.")
     return problems
+
+
+def _check_gate_names(state: RunState) -> None:
+    """A gate on a misspelt name would be inconclusive for ever. One that the models know may just be absent tonight."""
+    folders = [state.folder, *([state.source.folder] if state.source else [])]
+    for gate, column in product(state.settings.gates, ("system", "skill")):
+        if (name := getattr(gate, column)) is not None:
+            known = sorted({one for folder in folders for one in read_census(folder)[column]})
+            if name not in known:
+                raise SettingsError(f"gates: there is no {column} {name!r}. {suggest(name, known)}")

@@ -25,7 +25,7 @@ from kt_spark.study import Study
 
 
 def study_of(settings: Settings, window: Window, source: SourceRun | None) -> Study:
-    systems = source.manifest["systems"] if source else {}
+    systems = source.systems if source else {}
     return Study(
         folds=settings.folds,
         seed=settings.seed,
@@ -134,6 +134,8 @@ def _check(state: RunState, log: Examined) -> None:
             state.source.check_log(system, "fold" in log.source.reader.layout.columns)
     if log.objections:
         raise InputError("\n".join(log.objections))
+    if state.source is not None:
+        state.source.check_folds(log.own_folds())
 
 
 def _period(window: Window) -> str:

@@ -17,7 +17,7 @@ _PARTS = 8
 
 @dataclass(frozen=True)
 class Boost(Model):
-    """The trees correct an Elo prediction. Their number is chosen on one part of the training students."""
+    """The trees correct an Elo prediction. A small log gets fewer than `trees`, by its size alone."""
 
     trees: int = 300
     learning_rate: float = 0.08

@@ -77,6 +77,10 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
         no_peeking &= _same(_predictions(fitted, test.where(so_far)), p[so_far])
     require("changing answers from one response on changes no prediction up to and including it", no_leak)
     require("no prediction depends on whether there are later responses", no_peeking)
+    last_rows = np.isin(np.arange(test.n_rows), test.offsets[1:] - 1)
+    without_others = last_rows | (response != response[test.offsets[1:] - 1][student])
+    alone = _same(_predictions(fitted, test.where(without_others)), p[without_others])
+    require("no prediction depends on the other skills of its response", alone)
     batches = [rng.permutation(_STUDENTS)[:size] for size in (1, 7, _STUDENTS)]
     alone = all(_same(_predictions(fitted, test.select(some)), p[test.rows_of(some)[0]]) for some in batches)
     require("no prediction depends on the other students in the batch", alone)

@@ -57,17 +57,20 @@ class Network(nn.Module):
             return by_head(torch.cat([first.expand(len(blocks), 1, -1), blocks], dim=1))
 
         starts = batch.response_offsets()
-        # A row may see its student's rows from `lowest` up to, but not including, its own response.
-        own_response = np.pad(np.repeat(starts[:-1], np.diff(starts)), (0, spare)).reshape(-1, _BLOCK, 1)
-        lowest = np.pad(np.maximum(batch.offsets[batch.student()], np.arange(n) - window), (0, spare))
+        response = np.repeat(starts[:-1], np.diff(starts))
+        # A row belongs to the block in which its response starts. Spare places in a block repeat some other row.
+        first = np.searchsorted(response, np.arange(0, n, _BLOCK))
+        block = response // _BLOCK
+        place = np.arange(n) - first[block]
+        rows = np.minimum(first[:, None] + np.arange(place.max() + 1), n - 1)
+        # It may see its student's rows from `lowest` up to, but not including, its own response.
+        own = response[rows, None]
+        lowest = np.maximum(batch.offsets[batch.student()][rows, None], own - window)
         seen = np.arange(0, n, _BLOCK)[:, None, None] + np.arange(-window, _BLOCK)
-        distance = np.where(
-            (seen >= lowest.reshape(-1, _BLOCK, 1)) & (seen < own_response), own_response - seen, np.inf
-        )
+        distance = np.where((seen >= lowest) & (seen < own), own - seen, np.inf)
         slopes = torch.logspace(-2.3, -0.4, self.heads).to(keys)[:, None, None]
         bias = pad(-slopes * torch.as_tensor(distance[:, None]).to(keys), (1, 0), value=_NO_HISTORY_SCORE)
-        queries = by_head(pad(keys, (0, 0, 0, spare)).unflatten(0, (-1, _BLOCK)))
+        queries = by_head(rows_of(keys, rows.ravel()).unflatten(0, rows.shape))
         reach = in_reach(keys, torch.zeros_like(self.no_history)), in_reach(values, self.no_history)
-        return (
-            scaled_dot_product_attention(queries, *reach, attn_mask=bias).transpose(1, 2).flatten(2).flatten(0, 1)[:n]
-        )
+        attended = scaled_dot_product_attention(queries, *reach, attn_mask=bias).transpose(1, 2)
+        return rows_of(attended.flatten(2).flatten(0, 1), block * rows.shape[1] + place)

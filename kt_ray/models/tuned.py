@@ -27,6 +27,11 @@ class Tuned(Model):
     def uses_gpu(self) -> bool:  # type: ignore[override]
         return self.candidates[0].uses_gpu
 
+    def bounds(self) -> dict[str, tuple[float, float]]:
+        """Those that all candidates share."""
+        first, *others = (candidate.bounds() for candidate in self.candidates)
+        return {name: limits for name, limits in first.items() if all(other.get(name) == limits for other in others)}
+
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
         learning, validation = split_off_validation(train, _VALIDATION_SHARE, rng)
         seed = rng.integers(2**63)

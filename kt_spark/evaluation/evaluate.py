@@ -16,7 +16,7 @@ from kt_spark.evaluation.claims import equivalence
 from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimates, Estimator
 from kt_spark.evaluation.figures import SCOPE, Figures, group_gaps, scopes, tabulate, top_skills
 from kt_spark.evaluation.summaries import Tables
-from kt_spark.evaluation.units import COLD_START, GROUP, Design
+from kt_spark.evaluation.units import COLD_START, GROUP, OVERALL, Design
 
 MIN_GROUP_STUDENTS = 10
 
@@ -59,7 +59,12 @@ def evaluate(
     }
     tables["equivalence"] = equivalence(tables["differences"], settings.equivalence_margin)
     group_tables, withheld = _group_tables(estimates, figures.strata, gaps, models)
-    facts = {"top_skills": top.groupby("system")["name"].agg(list).to_dict(), "groups_withheld": withheld}
+    n_predictions = int(units.loc[units["kind"] == OVERALL, "predictions"].sum())
+    facts = {
+        "predictions": n_predictions,
+        "top_skills": top.groupby("system")["name"].agg(list).to_dict(),
+        "groups_withheld": withheld,
+    }
     return tables | summaries.conclude(blocks, units) | group_tables, facts
 
 

@@ -93,10 +93,12 @@ def tabulate(
         [0, 1, 2],
         -1,
     )
-    se[note >= 0] = np.nan
+    # A gate on an error still needs its standard error when every answer is suddenly wrong.
+    is_share = np.isin(list(METRICS), _SHARES)
+    se[(note >= 0) & ((note < 2) | is_share)] = np.nan
     is_plain = not (between_models or is_contrast)
     low, high = intervals.interval(
-        value, se, estimates.students[rows, None], np.isin(list(METRICS), _SHARES) & is_plain
+        value, np.where(note < 0, se, np.nan), estimates.students[rows, None], is_share & is_plain
     )
     if is_plain:
         low = np.maximum(low, [metric.lowest for metric in METRICS.values()])
