@@ -52,9 +52,8 @@ def run_later_stage(stage: str, path: str, changes: Raw, overwrite: bool = False
         prepare.require_prepared(state)
         now = for_manifest(state.settings)
         for earlier, names in _SETTINGS_OF.items() if stage != "fit" else ():
-            if earlier != stage and (
-                changed := differences(*({name: one[name] for name in names} for one in (stored, now)))
-            ):
+            changed = [line for name in names for line in differences(stored[name], now[name], name)]
+            if changed and earlier != stage:
                 raise SettingsError(f"{'; '.join(changed)}. Give that to `coldstart {earlier}`, which it belongs to.")
         if stage == "fit":
             fit.fit(state, _checked_orders(state))

@@ -20,7 +20,7 @@ from kt_ray.shards import HISTORY_COLUMNS, draws, shards
 
 
 def run_task(task: Task) -> None:
-    started = time.perf_counter()
+    started = time.process_time()
     receipt: dict[str, Any] = {"system": task.system, "skills": task.skills, "folds": task.folds}
     if task.saved is None:
         fits, receipt["smallest_training_share"] = _fit(task)
@@ -28,7 +28,7 @@ def run_task(task: Task) -> None:
     else:
         fits = saving.load(task, task.saved)
     receipt |= _write_predictions(task, fits)
-    task.receipt.write_json(receipt | {"seconds": time.perf_counter() - started})
+    task.receipt.write_json(receipt | {"seconds": time.process_time() - started})
 
 
 def _fit(task: Task) -> tuple[saving.Fits, float]:

@@ -209,7 +209,7 @@ def fits(view: SystemView) -> Table:
                 "trained on": training or ("all training students" if share == 1 else budget),
                 "fallback rows": own.get("fallback", 0),
                 "rows missing": record.get("missing", 0),
-                "seconds": f"{own['seconds']:.1f}" if own else "-",
+                "CPU seconds": f"{own['seconds']:.1f}" if own else "-",
             }
         )
     return Table("fits", "Fits", pd.DataFrame(rows))

@@ -22,8 +22,8 @@ class Boost(Model):
     trees: int = 300
     learning_rate: float = 0.08
     leaves: int = 40
-    min_rows_in_leaf: int = 100
-    feature_share: float = 0.35
+    min_rows_in_leaf: int = 300
+    feature_share: float = 0.25
     ridge: float = 30.0
 
     def __post_init__(self) -> None:
@@ -40,7 +40,7 @@ class Boost(Model):
             "objective": "binary",
             "learning_rate": self.learning_rate,
             "num_leaves": self.leaves,
-            "min_data_in_leaf": self.min_rows_in_leaf,
+            "min_data_in_leaf": min(self.min_rows_in_leaf, 1 + train.n_rows // 50),
             "feature_fraction": self.feature_share,
             "lambda_l2": self.ridge,
             "max_bin": 63,

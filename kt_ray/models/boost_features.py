@@ -26,8 +26,6 @@ class _Context:
 
     def __init__(self, data: Histories) -> None:
         starts = data.response_offsets()
-        self.is_first_row = np.zeros(data.n_rows, np.bool_)
-        self.is_first_row[starts[:-1]] = True
         before = np.repeat(starts[:-1], np.diff(starts)) - 1
         self.has_before = before >= data.offsets[data.student()]
         self.before = np.where(self.has_before, before, 0)

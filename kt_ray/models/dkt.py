@@ -17,7 +17,7 @@ class DKT(NeuralModel):
     pads: ClassVar[bool] = True
 
     width: int = 64
-    dropout: float = 0.2
+    dropout: float = 0.4
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kt_ray.models.dkvmn_scan import plan_steps, scan
-from kt_ray.models.histories import Histories
+from kt_ray.models.histories import Histories, renumber
 from kt_ray.models.training import rows_of
 
 if TYPE_CHECKING:
@@ -46,27 +45,22 @@ class Network(nn.Module):
 
     def forward(self, batch: Histories) -> Tensor:
         # All but the memory depends only on (skill, answer), so it is computed once for each in the batch.
-        skills, key_of_row = np.unique(batch.skill, return_inverse=True)
-        answers, value_of_row = np.unique(2 * batch.skill + batch.correct, return_inverse=True)
+        key_of_row, skills = renumber(batch.skill, len(self.skill_keys))
+        value_of_row, answers = renumber(2 * batch.skill + batch.correct, len(self.answer_values))
         keys, values = rows_of(self.skill_keys, skills), rows_of(self.answer_values, answers)
         reads = scan(
             self.first_memory,
             torch.softmax(keys @ self.slot_keys.T, dim=1),
             torch.sigmoid(self.erase(values)),
-            _tanh(self.add(values)),
+            2 * torch.sigmoid(2 * self.add(values)) - 1,
             plan_steps(batch, key_of_row, value_of_row),
         )
-        queries = rows_of(self.summary_of_query(_tanh(self.query(keys))), key_of_row)
-        if self.item_ease is None or self.summary_of_item is None:
-            ease = torch.zeros((), device=reads.device)
-        else:
-            ease = rows_of(self.item_ease, batch.item + 1)
-            queries = queries + ease[:, None] * self.summary_of_item
-        return (
-            _tanh(torch.addmm(queries, reads, self.summary_of_read)) @ self.output.weight[0] + self.output.bias + ease
-        )
-
-
-def _tanh(x: Tensor) -> Tensor:
-    """On a CPU, PyTorch's sigmoid is four times as fast as its tanh."""
-    return 2 * torch.sigmoid(2 * x) - 1
+        # tanh(z) = 2 sigmoid(2 z) - 1, and on a CPU the sigmoid is four times as fast. The factors go onto the
+        # weights, which are small, so that the rows are passed over as few times as can be.
+        queries = rows_of(2 * self.summary_of_query(torch.tanh(self.query(keys))), key_of_row)
+        weights = self.output.weight[0]
+        bias = self.output.bias - weights.sum()
+        if self.item_ease is not None and self.summary_of_item is not None:
+            ease = rows_of(self.item_ease, batch.item + 1) * torch.as_tensor(batch.item >= 0).to(reads)
+            queries, bias = queries + ease[:, None] * self.summary_of_item, bias + ease
+        return torch.addmv(bias, queries.addmm_(reads, 2 * self.summary_of_read).sigmoid_(), 2 * weights)

@@ -38,11 +38,11 @@ class Steps(NamedTuple):
     n_rows: int
 
 
-def plan_steps(batch: Histories, key: NDArray[np.int64], value: NDArray[np.int64]) -> Steps:
+def plan_steps(batch: Histories, key: Array, value: Array) -> Steps:
     """One step per row; but a response with several skills does all its reads before any write."""
     offsets, reads, writes = _order_steps(batch.offsets, batch.response_offsets())
-    written = np.where(writes == NONE, NONE, value[writes])
-    return Steps(offsets, key[np.maximum(reads, writes)], written, reads, batch.n_rows)
+    written = np.where(writes == NONE, NONE, value[writes]).astype(np.int64)
+    return Steps(offsets, key[np.maximum(reads, writes)].astype(np.int64), written, reads, batch.n_rows)
 
 
 def scan(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
@@ -51,7 +51,8 @@ def scan(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tenso
     width = memory.shape[1]
     spare, spare_slots = -width % LANES, -len(memory) % _SLOTS_AT_ONCE
     # Row 0 of the padded e and a is zero: the write that changes nothing.
-    memory, w = pad(memory, (0, spare, 0, spare_slots)), pad(w, (0, spare_slots))
+    if spare or spare_slots:
+        memory, w = pad(memory, (0, spare, 0, spare_slots)), pad(w, (0, spare_slots))
     tables = (memory, w, pad(e, (0, spare, 1, 0)), pad(a, (0, spare, 1, 0)))
     steps = steps._replace(value=steps.value - NONE)
     reads = _FusedScan.apply(*tables, steps) if memory.is_cpu else _scan_on_gpu(*tables, steps)

@@ -26,10 +26,10 @@ class Elo(Model):
     """
 
     first_step: float = 0.5
-    last_step: float = 0.05
-    first_skill_step: float = 0.7
-    last_skill_step: float = 0.25
-    item_ridge: float = 1.5
+    last_step: float = 0.1
+    first_skill_step: float = 0.5
+    last_skill_step: float = 0.3
+    item_ridge: float = 2.0
 
     def __post_init__(self) -> None:
         require_positive(self, "item_ridge")

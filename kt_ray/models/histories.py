@@ -76,8 +76,8 @@ class Histories:
 
     def compact(self) -> Histories:
         """The same rows, naming only the skills and items that occur in them."""
-        skill, skills_used = _renumber(self.skill, self.skills.size)
-        item, items_used = _renumber(self.item, self.items.size)
+        skill, skills_used = renumber(self.skill, self.skills.size)
+        item, items_used = renumber(self.item, self.items.size)
         return replace(self, skill=skill, skills=self.skills[skills_used], item=item, items=self.items[items_used])
 
     def recode(self, skills: NDArray[np.object_], items: NDArray[np.object_]) -> Histories:
@@ -110,7 +110,8 @@ def _rows_of(offsets: NDArray[np.int64], students: NDArray[np.int64]) -> tuple[N
 
 
 @kernel
-def _renumber(codes: NDArray[np.int32], n_names: int) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+def renumber(codes: NDArray[np.int32], n_names: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """The codes counted from 0 with no gaps, and the old code of each new one. UNKNOWN stays."""
     used = np.zeros(n_names + 1, np.bool_)
     for code in codes:
         used[code] = True
@@ -122,4 +123,4 @@ def _renumber(codes: NDArray[np.int32], n_names: int) -> tuple[NDArray[np.int32]
     renumbered = np.empty_like(codes)
     for t in range(codes.size):
         renumbered[t] = new_code[codes[t]]
-    return renumbered, used[:n_names]
+    return renumbered, np.flatnonzero(used[:n_names])

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SimpleKT(NeuralModel):
+    learning_rate: float = 0.003
+    batch_size: int = 16
     patience: int = 2
     width: int = 48
     heads: int = 4
