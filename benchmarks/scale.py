@@ -32,7 +32,7 @@ def measured(*arguments: Any) -> tuple[float, float]:
         with suppress(psutil.Error):
             peak = max(peak, sum(one.memory_full_info().pss for one in (process, *process.children(recursive=True))))
         with suppress(psutil.TimeoutExpired):
-            if process.wait(1):
+            if process.wait(2):
                 sys.exit(f"{arguments} failed")
             return time.perf_counter() - started, peak / 1e9
 

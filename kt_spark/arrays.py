@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+
+from kt_core.kernel import kernel
 
 Mask = NDArray[np.bool_]
 Index = NDArray[np.int64]
@@ -53,14 +54,34 @@ def codes(text: pa.Array) -> Index:
     return np.asarray(text.dictionary_encode().indices.fill_null(-1)).astype(np.int64)
 
 
-def group_ids(first: NDArray[Any], *others: NDArray[Any]) -> Index:
+def group_ids(*keys: NDArray[Any]) -> Index:
     """Number the combinations of these integers from 0, in order of first appearance."""
-    ids = pd.factorize(first)[0]
-    for other in others:
-        inner, distinct = pd.factorize(other)
-        if distinct.size > 1:
-            ids = pd.factorize(ids * distinct.size + inner)[0]
-    return np.asarray(ids, np.int64)
+    return _group_ids(np.stack(keys, axis=1, dtype=np.uint64, casting="unsafe"))
+
+
+@kernel
+def _group_ids(keys: NDArray[np.uint64]) -> Index:
+    """An open-addressing hash table of the row at which each combination first appears."""
+    n, bits = len(keys), int(np.log2(len(keys) + 1)) + 2
+    first_row, ids, n_groups = np.full(1 << bits, -1, np.int32), np.empty(n, np.int64), 0
+    for row in range(n):
+        state = np.uint64(0)
+        for k in range(keys.shape[1]):
+            state = (state ^ (state >> np.uint64(29)) ^ keys[row, k]) * np.uint64(0x9E3779B97F4A7C15)
+        slot = np.int64(state >> np.uint64(64 - bits))
+        while (other := first_row[slot]) >= 0:
+            is_same = True
+            for k in range(keys.shape[1]):
+                is_same &= keys[row, k] == keys[other, k]
+            if is_same:
+                break
+            slot = (slot + 1) & (first_row.size - 1)
+        if other < 0:
+            first_row[slot], ids[row] = row, n_groups
+            n_groups += 1
+        else:
+            ids[row] = ids[other]
+    return ids
 
 
 def is_first(ids: Index) -> Mask:

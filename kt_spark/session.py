@@ -78,6 +78,9 @@ def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
         "spark.driver.maxResultSize": "0",
         "spark.python.daemon.module": "kt_spark.daemon",
         "spark.executorEnv.PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        # Or glibc hands every large array back to the system, and the next one pays for fresh pages.
+        "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+        "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(1 << 30),
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.local.dir": str(scratch),
