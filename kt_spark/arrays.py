@@ -69,13 +69,15 @@ def _group_ids(keys: NDArray[np.uint64]) -> Index:
         for k in range(keys.shape[1]):
             state = (state ^ (state >> np.uint64(29)) ^ keys[row, k]) * np.uint64(0x9E3779B97F4A7C15)
         slot = np.int64(state >> np.uint64(64 - bits))
-        while (other := first_row[slot]) >= 0:
+        other = first_row[slot]
+        while other >= 0:
             is_same = True
             for k in range(keys.shape[1]):
                 is_same &= keys[row, k] == keys[other, k]
             if is_same:
                 break
             slot = (slot + 1) & (first_row.size - 1)
+            other = first_row[slot]
         if other < 0:
             first_row[slot], ids[row] = row, n_groups
             n_groups += 1
