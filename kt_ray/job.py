@@ -38,7 +38,7 @@ def submit(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress,
         job = client.submit_job(entrypoint=f"python -m {__name__}", runtime_env={"working_dir": str(folder)})
     except (OSError, RuntimeError, ray.exceptions.AuthenticationError) as error:
         if "ray[default]" in str(error):
-            raise SetupError("The Jobs API needs an extra: pip install 'kt-coldstart[cluster]'") from None
+            raise SetupError("The Jobs API needs an extra: pip install '.[cluster]' in the project's folder.") from None
         raise unreachable(address, error) from None
     try:
         while not (status := client.get_job_status(job)).is_terminal():

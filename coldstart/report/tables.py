@@ -10,6 +10,7 @@ import pandas as pd
 from coldstart.catalog import EXPLANATION
 from coldstart.report.findings import holds
 from coldstart.report.view import FINDINGS_METRIC, Figure, SystemView
+from kt_core.schemas import METRICS
 
 MEAN = "Mean of these skills"
 _SCOPES = {"overall": "all responses", "top_skills": "top skills"}
@@ -80,6 +81,7 @@ def overall(view: SystemView) -> Table:
 def every_metric(view: SystemView) -> Table:
     rows = view.table("metrics", scope="overall", model=view.models, opportunities=[view.early, view.late])
     rows = rows.assign(span=rows["opportunities"].map(_at)).sort_values("metric", kind="stable")
+    rows["metric"] = rows["metric"].map({name: metric.title for name, metric in METRICS.items()})
     return Table("every_metric", "Every metric, all responses", _spread(rows, ["metric", "model"], "span"))
 
 

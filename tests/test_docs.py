@@ -1,0 +1,91 @@
+"""The docs' examples and the scheduling examples, run as they are written."""
+
+import os
+import re
+import shlex
+import shutil
+
+import pandas as pd
+import pytest
+import yaml
+
+import coldstart
+from kt_core.settings import Columns, Evaluation, Gate, Ray, Settings, Spark
+from kt_spark.reading.formats import FORMATS
+from tests.helpers import ROOT, command, in_order, manifest_of
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "code", [code for page in PAGES for code in blocks(page, "python")], ids=lambda code: str(len(code))
+)
+def test_python_examples(spark, code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    exec(compile(code, "example", "exec", dont_inherit=True), names)
+    assert len(names["results"].metrics if "results" in names else names["fitted"].parameters)
+
+
+def test_links_lead_somewhere_and_every_setting_and_format_is_described():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    words = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES)))
+    settings = {name for section in (Settings, Columns, Evaluation, Gate, Ray, Spark) for name in section.model_fields}
+    assert not (settings | {format.name for format in FORMATS}) - words
+
+
+def test_the_tutorial_and_that_each_window_equals_the_whole_log(cli, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    log = data / "logs/dbe_kt22.csv.gz"
+    for line in blocks(ROOT / "docs/schedule.md", "sh")[0].splitlines():
+        cli(*shlex.split(line.replace("$LOG", str(log)))[1:])
+    whole = coldstart.run(log, "whole", models_from="runs/models").predictions
+    for name in ("baseline", "2021-10", "2021-11"):
+        period = coldstart.load(f"runs/{name}")
+        since, until = (period.manifest["window"][end] for end in ("since", "until"))
+        expected = whole[(whole["timestamp"] >= since) & (whole["timestamp"] < until)]
+        pd.testing.assert_frame_equal(in_order(period.predictions), in_order(expected), check_exact=True)
+
+
+@pytest.fixture(scope="module")
+def home(spark, log, tmp_path_factory):
+    """The folder that the scheduling examples expect, with a log that ends yesterday."""
+    folder = tmp_path_factory.mktemp("home")
+    for name in ("conf", "examples"):
+        shutil.copytree(ROOT / name, folder / name)
+    (folder / "logs").mkdir()
+    shift = pd.Timestamp.now("UTC") - log["timestamp"].quantile(0.8)
+    log.assign(timestamp=log["timestamp"] + shift).to_parquet(folder / "logs/log.parquet")
+    coldstart.run(folder / "logs", folder / "runs/models", models="pfa", until="30d")
+    coldstart.run(
+        folder / "logs", folder / "runs/baseline", models_from=folder / "runs/models", since="30d", until="7d"
+    )
+    return folder
+
+
+def test_cron_and_the_cronjob(home):
+    line = (ROOT / "examples/crontab").read_text().splitlines()[-1].split(maxsplit=5)[-1]
+    assert command("sh", "-c", line.replace("/srv/coldstart", str(home))).stdout == ""
+    (night,) = home.glob("runs/2*")
+    assert manifest_of(night)["finished"] and (home / "runs/history.html").exists()
+    job = yaml.safe_load((ROOT / "examples/cronjob.yaml").read_text())["spec"]["jobTemplate"]["spec"]
+    assert "fit: reused" in command(*job["template"]["spec"]["containers"][0]["command"], cwd=home).stderr
+
+
+@pytest.mark.skipif(not shutil.which("airflow"), reason="Airflow is not installed: it needs an environment of its own")
+def test_airflow(home, tmp_path):
+    day = str((pd.Timestamp.now("UTC") - pd.Timedelta(days=3)).date())
+    settings = {"AIRFLOW_HOME": str(tmp_path), "COLDSTART_HOME": str(home), "AIRFLOW__CORE__LOAD_EXAMPLES": "false"}
+    settings["AIRFLOW__CORE__DAGS_FOLDER"] = os.fspath(home / "examples")
+    command("airflow", "db", "migrate", **settings)
+    command("airflow", "dags", "test", "coldstart_nightly", day, **settings)
+    assert manifest_of(home / "runs" / day)["window"]["until"].startswith(day)
