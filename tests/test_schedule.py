@@ -159,6 +159,7 @@ def test_comparing_runs_equals_comparing_models_within_one(finished, tmp_path):
     key = ["scope", "skill", "opportunities", "metric"]
     both = found.astype(dict.fromkeys(key, "str")).merge(finished.differences.query("model == 'pfa'"), on=key)
     assert len(both) == len(found)
+    both = both[both["scope"].isin(["overall", "skill"])]  # A mean's allowance for small skills is not paired.
     np.testing.assert_allclose(both[["value_x", "se_x"]], both[["value_y", "se_y"]], atol=1e-8)
 
 

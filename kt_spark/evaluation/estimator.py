@@ -8,7 +8,6 @@ Influences add, so the last pass also serves any figure that is a mean of strata
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -22,7 +21,7 @@ from kt_core.ranges import parse_range
 from kt_core.storage import Location
 from kt_spark.evaluation import kernels
 from kt_spark.evaluation.buckets import ROW, SAMPLES_PER_BUCKET, Buckets, plan_buckets
-from kt_spark.evaluation.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
+from kt_spark.evaluation.estimates import Estimates, conclude, derive
 from kt_spark.evaluation.kernels import AUC, AUC_WITHIN_FOLD, BRIER, N_METRICS, RMSE
 from kt_spark.evaluation.students import Rows, by_student, record_type, side_by_side
 from kt_spark.evaluation.units import Design, pieces_of, survey
@@ -33,32 +32,6 @@ Array = NDArray[Any]
 
 BUCKET_ROWS = 500_000
 _BYTES_TO_DRIVER = 1 << 30
-
-
-@dataclass(frozen=True)
-class Estimates:
-    """Row unit * n_ranges + range is a stratum. The derived figures follow the strata."""
-
-    n_strata: int
-    value: Array  # (row, model, metric); NaN where undefined.
-    products: Array  # (row, pair of models, metric): the sum over students of the product of influences.
-    responses: Array
-    students: Array
-    few_students: Array
-    few_of_one_answer: Array
-
-    def of_model(self, rows: Array, model: int, baseline: int | None = None) -> tuple[Array, Array]:
-        """Values and standard errors (row, metric) of a model, or of its lead over an earlier one."""
-
-        def product(i: int, j: int) -> Array:
-            return self.products[rows, i * (i + 1) // 2 + j]
-
-        value, variance = self.value[rows, model], product(model, model)
-        if baseline is not None:
-            value = value - self.value[rows, baseline]
-            variance = variance + product(baseline, baseline) - 2 * product(model, baseline)
-        n = self.students[rows, None]
-        return value, np.sqrt(np.maximum(variance, 0) * n / np.maximum(n - 1, 1))
 
 
 class Estimator:
@@ -110,7 +83,7 @@ class Estimator:
         ranked = Exchange(in_buckets.map(to_students), buckets.n_destinations)
         known, value = _summarise(join_records(ranked.reports(), totals_type), buckets, ranges_of, members)
         products, n_students = _sum_influences(self._context, ranked, ranked_type, known, len(value))
-        return _with_sizes(value, products, n_students, known.counts[:, -1], members), [report[2] for report in reports]
+        return conclude(value, products, n_students, known.counts[:, -1], members), [report[2] for report in reports]
 
 
 def _ranges_of_classes(ranges: Sequence[str]) -> Array:
@@ -163,7 +136,7 @@ def _summarise(totals: Array, buckets: Buckets, ranges_of: Array, members: pd.Da
 
     members = members.sort_values("stratum", kind="stable")
     stratum = members["stratum"].to_numpy(np.int64)
-    derived, weights = _derive(value, members)
+    derived, weights = derive(value, members)
     below_row = np.zeros(cell.size, np.int64)
     below_row[upper] = 1 + np.arange(upper.size)
     known = kernels.Known(
@@ -180,29 +153,6 @@ def _summarise(totals: Array, buckets: Buckets, ranges_of: Array, members: pd.Da
         weights=weights,
     )
     return known, np.concatenate([value, derived])
-
-
-def _sum_by_side(members: pd.DataFrame, values: Array) -> Array:
-    """(figure, side, ...): the sum of `values` (member, ...) on each figure's plus and minus side."""
-    total = np.zeros((members["figure"].max() + 1 if len(members) else 0, 2, *values.shape[1:]))
-    np.add.at(total, _side(members), values)
-    return total
-
-
-def _side(members: pd.DataFrame) -> tuple[Array, Array]:
-    return members["figure"].to_numpy(np.int64), (members["sign"] < 0).to_numpy(np.int64)
-
-
-def _derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
-    """The figures' values (figure, model, metric), and each member's weight in its figure (member, metric)."""
-    own = value[members["stratum"].to_numpy(np.int64)]
-    defined = ~np.isnan(own[:, 0])
-    n_defined = _sum_by_side(members, defined)
-    weights = members["sign"].to_numpy()[:, None] * defined / np.maximum(n_defined[_side(members)], 1)
-    derived = _sum_by_side(members, weights[:, None] * np.nan_to_num(own)).sum(axis=1)
-    has_side = _sum_by_side(members, np.ones((len(members), 1))) > 0
-    undefined = (has_side & (n_defined == 0)).any(axis=1)
-    return np.where(undefined[:, None], np.nan, derived), np.ascontiguousarray(weights, dtype=np.float64)
 
 
 def _sum_influences(
@@ -224,23 +174,3 @@ def _sum_influences(
     tasks = max(2, min(context.defaultParallelism, _BYTES_TO_DRIVER // (8 * int(np.prod(shape)))))
     products, students = zip(*ranked.fold(add, tasks), strict=True)
     return reduce(np.add, products), reduce(np.add, students)
-
-
-def _with_sizes(value: Array, products: Array, students: Array, answers: Array, members: pd.DataFrame) -> Estimates:
-    """A derived figure is thin if either of its sides is."""
-    n_strata = len(answers)
-    stratum = members["stratum"].to_numpy(np.int64)
-    has_side = _sum_by_side(members, np.ones(len(members))) > 0
-    side_answers = _sum_by_side(members, answers[stratum])
-    few_students = students < MIN_STUDENTS
-    few_students[n_strata:] |= (has_side & (_sum_by_side(members, students[stratum]) < MIN_STUDENTS)).any(axis=1)
-    few_in_figure = (has_side & (side_answers.min(axis=2, initial=np.inf) < MIN_EACH_ANSWER)).any(axis=1)
-    return Estimates(
-        n_strata,
-        value,
-        products,
-        np.concatenate([answers.sum(axis=1), side_answers.sum(axis=(1, 2))]).astype(np.int64),
-        students,
-        few_students,
-        np.concatenate([answers.min(axis=1) < MIN_EACH_ANSWER, few_in_figure]),
-    )

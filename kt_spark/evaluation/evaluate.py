@@ -13,7 +13,8 @@ from kt_core.settings import Evaluation
 from kt_core.storage import Location
 from kt_spark.evaluation import summaries
 from kt_spark.evaluation.claims import equivalence
-from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimates, Estimator
+from kt_spark.evaluation.estimates import Estimates
+from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimator
 from kt_spark.evaluation.figures import SCOPE, Figures, group_gaps, scopes, tabulate, top_skills
 from kt_spark.evaluation.summaries import Tables
 from kt_spark.evaluation.units import COLD_START, GROUP, OVERALL, Design

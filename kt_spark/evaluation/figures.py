@@ -10,7 +10,7 @@ import pandas as pd
 
 from kt_core.schemas import METRICS
 from kt_spark.evaluation import intervals
-from kt_spark.evaluation.estimator import Estimates
+from kt_spark.evaluation.estimates import Estimates
 from kt_spark.evaluation.units import GROUP, OVERALL, SKILL, UNIT
 
 SCOPE = ["system", "scope", "skill"]
