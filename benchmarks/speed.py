@@ -113,9 +113,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"))
+    parser.add_argument("--no-peers", action="store_true", help="Print only our own times.")
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
-    for name in PEERS:
+    for name in () if arguments.no_peers else PEERS:
         peer_python(folder, name)
     light = command("run", arguments.log, "--out", folder / "study", "--models", "bkt,pfa", "--overwrite")
     whole = command("run", arguments.log, "--out", folder / "study", "--overwrite")
@@ -136,6 +137,11 @@ def main() -> None:
             "pfa": per_skill_fits(responses, "pfa"),
             "dkvmn": dkvmn_epoch(responses),
         }
+    print(f"The whole study: {whole:.1f} s. On one core, all fits or one epoch: {ours}.")
+    print(f"BKT and PFA alone, whole: {light:.1f} s. Stages of the whole study: {study.manifest['timings']}.")
+    print(f"--help: {min(command('--help') for _ in range(3)):.2f} s.")
+    if arguments.no_peers:
+        return
     theirs = {
         work: peer(folder, "pybkt" if work == "bkt" else "pykt", work) for work in ("bkt", "pfa", "padded", "sorted")
     }
@@ -185,8 +191,6 @@ def main() -> None:
     print("| Work | Against | Ours, s | Theirs, s | Ratio | AUC, ours / theirs |\n|---|---|--:|--:|--:|---|")
     for work, against, own, other, accuracy in rows:
         print(f"| {work} | {against} | {own:.3g} | {other:.4g} | {other / own:.1f}x | {accuracy} |")
-    print(f"\nBKT and PFA alone, whole: {light:.1f} s. Stages of the whole study: {study.manifest['timings']}.")
-    print(f"--help: {min(command('--help') for _ in range(3)):.2f} s.")
 
 
 if __name__ == "__main__":
