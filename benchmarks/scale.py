@@ -18,6 +18,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 
 from coldstart import simulation
 
@@ -61,12 +62,22 @@ def write_log(folder: Path, responses: int, shape: str) -> None:
     )
 
 
+def night(log: Path, run: Path) -> str:
+    """Scoring every student with frozen models, against scoring the last 1% to have been active."""
+    last = pq.read_table(log, columns=["student_id", "timestamp"]).to_pandas().groupby("student_id")["timestamp"].max()
+    frozen = ("run", log, "--models-from", run, "--out", run.with_name("night"), "--overwrite")
+    everyone, few = measured(*frozen)[0], measured(*frozen, "--since", last.quantile(0.99).isoformat())[0]
+    return f"Scoring all students: {everyone:.0f} s. Scoring 1% of them: {few:.0f} s ({few / everyone:.0%})."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("millions", type=int, nargs="+")
     parser.add_argument("--models", default="bkt,pfa")
     parser.add_argument("--shape", choices=SHAPES, default="plain")
     parser.add_argument("--folder", type=Path, default=Path("runs/scale"))
+    parser.add_argument("--night", action="store_true", help="Then time frozen scoring on the last log.")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     log, run = arguments.folder / "log", arguments.folder / "run"
     print("| Responses | prepare | fit | evaluate | report | In all |\n|--:|--:|--:|--:|--:|--:|")
@@ -74,10 +85,16 @@ def main() -> None:
         for folder in (log, run):
             shutil.rmtree(folder, ignore_errors=True)
         write_log(log, millions * 1_000_000, arguments.shape)
-        stages = [measured("prepare", log, "--out", run, "--models", arguments.models)]
+        stages = [
+            measured(
+                "prepare", log, "--out", run, "--models", arguments.models, *(f"--set={one}" for one in arguments.set)
+            )
+        ]
         stages += [measured(stage, run) for stage in ("fit", "evaluate", "report")]
         cells = " | ".join(f"{seconds:.0f} s, {peak:.1f} GB" for seconds, peak in stages)
         print(f"| {millions} million | {cells} | {sum(seconds for seconds, _ in stages):.0f} s |", flush=True)
+    if arguments.night:
+        print(night(log, run))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from kt_spark.study import Decisions, Study
 Made = TypeVar("Made")
 
 ROWS_PER_BLOCK = 1_000_000
+_LONG_HISTORY = 2000
 _PLACEMENT_SEED = 1 << 33  # No fold has this seed, so a block holds students of every fold.
 
 
@@ -115,6 +116,9 @@ def _active_students(context: SparkContext, source: Source, study: Study) -> Has
     if not study.frozen or study.since is None:
         return None
     reader = source.reader
+    if reader.layout.format.derive is None and source.frame is None:  # Then no other column bears on these two.
+        columns = {role: reader.decoder.columns[role] for role in ("student", "timestamp")}
+        source = replace(source, reader=replace(reader, decoder=replace(reader.decoder, columns=columns)))
 
     def in_window(batches: Iterator[pa.RecordBatch]) -> Iterator[Hashes]:
         for log in reader.derived(batches):
@@ -128,7 +132,8 @@ def _active_students(context: SparkContext, source: Source, study: Study) -> Has
 
 def _shuffle(context: SparkContext, system: str, source: Source, study: Study) -> tuple[Exchange, Tally]:
     rules = RowRules(source.reader, system, study, _active_students(context, source, study))
-    destinations = destinations_for(context, source.rough_rows, ROWS_PER_BLOCK)
+    rows = source.rough_rows if rules.active is None else min(source.rough_rows, _LONG_HISTORY * rules.active.size)
+    destinations = destinations_for(context, rows, ROWS_PER_BLOCK)
 
     def send(batches: Iterator[pa.RecordBatch]) -> Iterator[Parcel]:
         tally = Tally()
