@@ -9,8 +9,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyspark
@@ -20,6 +22,7 @@ from pyspark.java_gateway import launch_gateway
 
 from kt_core.cache import cache_folder
 from kt_core.errors import SetupError
+from kt_core.progress import Progress
 from kt_core.settings import Spark
 from kt_core.shipping import copy_packages
 
@@ -125,3 +128,21 @@ def borrow() -> SparkContext:
         copy_packages(("kt_core", "kt_spark"), folder / "code")
         context.addPyFile(shutil.make_archive(str(folder / "coldstart-code"), "zip", folder / "code"))
     return context
+
+
+@contextmanager
+def reporting(context: SparkContext, progress: Progress) -> Iterator[None]:
+    """Reports on the tasks of whichever Spark stage is running, every second."""
+    tracker, finished = context.statusTracker(), threading.Event()
+
+    def watch() -> None:
+        with suppress(Exception):  # If the JVM has gone, the main thread is about to say so.
+            while not finished.wait(1):
+                for stage in filter(None, map(tracker.getStageInfo, tracker.getActiveStageIds()[:1])):
+                    progress(stage.numCompletedTasks, stage.numTasks)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()

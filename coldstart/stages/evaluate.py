@@ -11,6 +11,7 @@ from kt_core.errors import InputError
 from kt_core.run_folder import damaged
 from kt_core.storage import Location
 from kt_spark.evaluation.evaluate import evaluate as evaluate_predictions
+from kt_spark.session import reporting
 
 
 def write_frame(location: Location, frame: pd.DataFrame) -> None:
@@ -36,7 +37,7 @@ def evaluate(state: RunState, again: bool = False) -> None:
             raise InputError(
                 f"{name} lacks {record['missing']:,} predictions. Set evaluation.missing_predictions=shared_rows."
             )
-    with console.stage("evaluate", state.manifest["timings"]):
+    with console.stage("evaluate", state.manifest["timings"]) as progress, reporting(state.engines.spark(), progress):
         fits = state.manifest["fits"]
         with_state = [name for name, fit in fits.items() if fit.get("with_state")]
         tables, facts = evaluate_predictions(

@@ -21,6 +21,7 @@ from kt_spark.examine import Examined, examine
 from kt_spark.prepare import write_responses
 from kt_spark.reading.recognise import open_source
 from kt_spark.reading.source import Source
+from kt_spark.session import reporting
 from kt_spark.study import Study
 
 
@@ -97,8 +98,10 @@ def prepare(state: RunState, will_fit: bool = False) -> None:
     if state.stage("prepare") is None and (study.since, study.until) != (None, None):
         state.reopen()  # Stores the dates, for a retry.
 
-    with console.stage("prepare", state.manifest["timings"]):
-        spark = state.engines.spark(and_ray=will_fit and done is None)
+    with (
+        console.stage("prepare", state.manifest["timings"]) as progress,
+        reporting(spark := state.engines.spark(and_ray=will_fit and done is None), progress),
+    ):
         logs = {}
         for name, source in sources.items():
             logs[name] = examine(spark, name, source, study)

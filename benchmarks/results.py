@@ -1,0 +1,72 @@
+"""The tables of docs/results.md that a run does not export itself.
+
+python -m benchmarks.results RUN    for a run of conf/systems.yaml with every model
+"""
+
+import sys
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import roc_auc_score
+
+import coldstart
+from coldstart.report.exports import to_markdown
+from coldstart.report.findings import holds
+from coldstart.report.view import SystemView
+from kt_core.hashing import hash_text
+
+
+def finding(view: SystemView, scope: str) -> dict[str, str]:
+    leads = {f"lead at {span}": view.lead("dkvmn", "bkt", span, scope).text() for span in (view.early, view.late)}
+    change = view.lead_change("dkvmn", "bkt", scope).text()
+    return {"log": view.system, "scope": scope, **leads, "difference": change, "holds": holds(view, "dkvmn", scope)}
+
+
+def every_model(view: SystemView) -> dict[str, str]:
+    def cell(model: str) -> str:
+        seconds = view.results.manifest["fits"][model]["systems"][view.system]["seconds"]
+        values = (f"{view.figure(model, span).value:.3f}"[1:] for span in ("1", view.late, "all"))
+        return f"{' / '.join(values)} ({seconds:.0f} s)"
+
+    return {model: cell(model) for model in view.models}
+
+
+def boost(view: SystemView) -> dict[str, str]:
+    rival = next(model for model in view.ranking("1") if model != "boost")
+    wanted = [("system", "=", view.system), ("model", "=", "boost")]
+    table = view.results.folder.predictions.read_table(filters=wanted)
+    others = table.filter(hash_text(table["student"], 2027) % np.uint64(10) >= 3).to_pandas()
+    rows = others.groupby("response_id").agg({"p": "mean", "correct": "first", "opportunity": "min"})
+    scores = (roc_auc_score(own["correct"], own["p"]) for own in (rows[rows["opportunity"] == 1], rows))
+    return {
+        "log": view.system,
+        "next best at 1": rival,
+        "lead of boost": view.lead("boost", rival, "1").text(),
+        "the other 70%: at 1 / all": " / ".join(f"{score:.3f}" for score in scores),
+    }
+
+
+def against_dkvmn(view: SystemView, model: str) -> dict[str, str]:
+    cells = {"model": model}
+    for name, span, scope in (("all responses", "all", "overall"), ("four skills at 1", "1", "top_skills")):
+        cells |= {
+            name: view.figure(model, span, scope).text(".3f")[:5],
+            f"{name}, less dkvmn": view.lead(model, "dkvmn", span, scope).text(),
+        }
+    return cells
+
+
+def main(path: str) -> None:
+    run = coldstart.load(path)
+    views = {system: SystemView(run, system) for system in run.systems}
+    tables = [
+        pd.DataFrame(finding(view, scope) for scope in ("overall", "top_skills") for view in views.values()),
+        pd.DataFrame(against_dkvmn(views["assistments2009"], model) for model in run.models),
+        pd.DataFrame({system: every_model(view) for system, view in views.items()}).rename_axis("model").reset_index(),
+        pd.DataFrame(map(boost, views.values())),
+    ]
+    print(*map(to_markdown, tables), sep="\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
