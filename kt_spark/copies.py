@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kt_spark.account import Account
 from kt_spark.arrays import Mask, changes, codes, places
 from kt_spark.merging import Responses
 
 KEY = ["system", "pattern"]
+_REPEAT = "the same item and skill"
 _COUNTS = ["pairs", "both_right", "both_wrong"]
 
 
@@ -22,7 +26,7 @@ def patterns(responses: Responses) -> pa.Table:
     has_id, is_odd = item >= 0, places(starts) % 2 == 1
     named = {
         "the same item under another skill": has_id & new_skill,
-        "the same item and skill": has_id & ~new_skill,
+        _REPEAT: has_id & ~new_skill,
         "every second response": ~has_id & is_odd,
         "the third, fifth and later odd responses": ~has_id & ~is_odd,
     }
@@ -49,7 +53,7 @@ def summed(counts: pa.Table) -> pa.Table:
     return totals.select([*KEY, *(f"{name}_sum" for name in _COUNTS)]).rename_columns([*KEY, *_COUNTS])
 
 
-def suspects(counts: pa.Table) -> pd.DataFrame:
+def suspects(counts: pa.Table, accounts: Mapping[str, Account]) -> pd.DataFrame:
     """The patterns whose answers nearly always copy the one before, the most common first.
 
     Both right and wrong answers must be copied often, so that an easy skill does not look like a copy.
@@ -57,7 +61,11 @@ def suspects(counts: pa.Table) -> pd.DataFrame:
     table = counts.to_pandas()
     table["alike"] = table["both_right"] + table["both_wrong"]
     rarer = table[["both_right", "both_wrong"]].min(axis=1)
-    copied = table[(rarer >= 12) & (table["pairs"] - table["alike"] <= 0.1 * rarer)]
+    kept = table["system"].map({name: account.kept for name, account in accounts.items()}).astype(float)
+    varied = [name for name, account in accounts.items() if account.share_alike < 0.98]
+    # Students do submit an answer twice now and then. And where they never change it, no pattern stands out.
+    is_usual = ((table["pattern"] == _REPEAT) & (table["pairs"] < 0.05 * kept)) | ~table["system"].isin(varied)
+    copied = table[(rarer >= 12) & (table["pairs"] - table["alike"] <= 0.1 * rarer) & ~is_usual]
     return copied.sort_values(["pairs", "pattern"], ascending=[False, True])
 
 

@@ -158,10 +158,8 @@ def _look(rows: Shuffled, of_rows: Tally) -> tuple[Tally, pd.DataFrame, pd.DataF
     _check_bad_rows(rows.source, tally, counted_all=True)
     if not found:
         return tally, pd.DataFrame(columns=copies.KEY), merged_item_folds([])
-    copied = copies.suspects(copies.summed(pa.concat_tables(part[1] for part in found)))
-    # Where students never change their answer at all, no pattern stands out as a copy.
-    varied = [name for name, account in tally.accounts.items() if account.share_alike < 0.98]
-    return tally, copied[copied["system"].isin(varied)], merged_item_folds([part[2] for part in found])
+    copied = copies.suspects(copies.summed(pa.concat_tables(part[1] for part in found)), tally.accounts)
+    return tally, copied, merged_item_folds([part[2] for part in found])
 
 
 def _day_first(source: Source, tally: Tally) -> bool:

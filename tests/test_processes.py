@@ -52,6 +52,11 @@ def wait_until(condition, seconds=120):
     return found
 
 
+def hear_ctrl_c():
+    """A suite started in the background would pass on its deafness to the signal."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def same_as_finished(run, finished, model):
     ours, expected = (
         in_order(one.predictions.query("model == @model", local_dict={"model": model})) for one in (run, finished)
@@ -94,7 +99,12 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(cli, finished, log_fil
     environment = clean_environment(TEST_MARK=mark)
     with open(tmp_path / "said", "w") as said:
         process = subprocess.Popen(
-            [BIN / "coldstart", *arguments], env=environment, cwd=ROOT, stderr=said, start_new_session=True
+            [BIN / "coldstart", *arguments],
+            env=environment,
+            cwd=ROOT,
+            stderr=said,
+            start_new_session=True,
+            preexec_fn=hear_ctrl_c,
         )
     try:
         wait_until(lambda: len(list(run.glob("models/own/*.json"))) == 2 and (tmp_path / "faults/.4 hang").exists())
