@@ -84,14 +84,30 @@ def start_ray(scratch: Path, cleanup: ExitStack) -> dict[str, str]:
         node: dict[str, Any] = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
         cluster = Cluster()
         cleanup.callback(cluster.shutdown)
-        head = cluster.add_node(
-            include_dashboard=True,
-            dashboard_host="127.0.0.1",
-            dashboard_port=free_port(),
-            **node,
-        )
+        dashboard: dict[str, Any] = {
+            "include_dashboard": True,
+            "dashboard_host": "127.0.0.1",
+            "dashboard_port": free_port(),
+        }
+        head = cluster.add_node(dashboard_agent_listen_port=free_port(), **dashboard, **node)
         cluster.add_node(dashboard_agent_listen_port=free_port(), **node)
+    _wait_for_jobs(f"http://{head.webui_url}")
     return {"RAY_JOBS_ADDRESS": f"http://{head.webui_url}", "RAY_HEAD_ADDRESS": cluster.address}
+
+
+def _wait_for_jobs(address: str) -> None:
+    """The head answers before the agent that runs its jobs does."""
+    from ray.job_submission import JobSubmissionClient
+
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while True:
+        try:
+            JobSubmissionClient(address).submit_job(entrypoint="true")
+            return
+        except RuntimeError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)
 
 
 def hide_this_package(scratch: Path) -> None:
