@@ -119,7 +119,9 @@ def main() -> None:
     for name in () if arguments.no_peers else PEERS:
         peer_python(folder, name)
     # Twice, since the first run after a change compiles kernels.
-    light = min(command("run", arguments.log, "--out", folder / "study", "--models", "bkt,pfa", "--overwrite") for _ in range(2))
+    light = min(
+        command("run", arguments.log, "--out", folder / "study", "--models", "bkt,pfa", "--overwrite") for _ in range(2)
+    )
     whole = command("run", arguments.log, "--out", folder / "study", "--overwrite")
     study = coldstart.load(folder / "study")
     responses = study.responses.sort_values(["student", "position"], ignore_index=True)
