@@ -223,7 +223,8 @@ def test_a_cluster_gives_the_embedded_results_though_an_executor_is_killed(clust
     finally:
         process.kill()
     printed = (tmp_path / "said").read_text()
-    assert "Lost executor" in printed and "given-name" in printed and cluster["RAY_AUTH_TOKEN"] not in printed
+    assert "exited with code 137" in printed  # Spark's words for the loss depend on who notices first.
+    assert "given-name" in printed and cluster["RAY_AUTH_TOKEN"] not in printed
     assert_same_results(coldstart.load(tmp_path / "run"), finished)
 
 
