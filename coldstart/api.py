@@ -121,8 +121,9 @@ def session(**settings: Any) -> Iterator[None]:
     from coldstart.engines import Engines
 
     with Engines(settle(_plain(settings))) as engines:
-        engines.spark(and_ray=True)
-        engines.start_ray()
+        engines.start_ray_meanwhile()
+        engines.spark()
+        engines.ray()
         yield
 
 

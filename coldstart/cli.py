@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import json
 import signal
 import sys
@@ -18,6 +19,8 @@ from kt_core.errors import ColdstartError
 
 if TYPE_CHECKING:
     from coldstart.results import Results
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Imports make many, and none of them is garbage.
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -73,6 +76,7 @@ def _from_logs(
     baseline: Baseline = None,
 ) -> None:
     from coldstart.config import gather, settle
+    from coldstart.registry import named_models
 
     flags = {
         "out": out,
@@ -82,6 +86,7 @@ def _from_logs(
         "baseline": baseline,
     }
     settings = settle(gather(logs or [], config, assignments or [], since=since, until=until, as_of=as_of, **flags))
+    named_models(settings, {})  # A mistake in one is said before the stages are loaded.
     from coldstart import pipeline
 
     if context.info_name == "prepare":
@@ -267,4 +272,7 @@ def run_command(arguments: Sequence[str]) -> int:
 def main(command: str | None = None) -> None:
     """The entry point. The spark-submit scripts name their command."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop cleans up as Ctrl-C does.
-    sys.exit(run_command([*filter(None, [command]), *sys.argv[1:]]))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = run_command([*filter(None, [command]), *sys.argv[1:]])
+    gc.freeze()  # Or Python walks every object that it loaded once more before it exits.
+    sys.exit(status)

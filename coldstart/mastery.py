@@ -42,7 +42,7 @@ def write_mastery(run: str, model: str, out: str, raw: Raw, overwrite: bool = Fa
     try:
         if settings.readings():
             with opened(settings.model_copy(update={"models_from": saved_in}), folder=working) as state:
-                prepare(state, will_fit=True)
+                prepare(state, [restore(model, saved["settings"])])
                 _predict(source, model, working, working, state.engines)
         else:
             _check_has_everyone(folder, manifest)

@@ -25,7 +25,7 @@ def run(settings: Settings, overwrite: bool = False, instances: Mapping[str, Any
         state.instances = dict(instances or {})
         wanted = _checked_orders(state)
         try:
-            prepare.prepare(state, will_fit=any(order.model for order in wanted.values()))
+            prepare.prepare(state, [order.model for order in wanted.values() if order.model])
         except EmptyWindowError as error:
             if state.stage("prepare"):  # The results that are here stay as they are.
                 raise

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from coldstart.catalog import known_models
 from kt_core.errors import SettingsError, suggest
+from kt_core.settings import Settings
 from kt_ray.models.base import Model
 from kt_ray.models.tuned import Tuned
 
@@ -42,6 +43,15 @@ def build_model(name: str, settings: Mapping[str, Any]) -> Model:
             f"{name}: {len(combinations)} combinations to choose among; list {_MAX_CANDIDATES} at most."
         )
     return _assemble(name, model_class, combinations)
+
+
+def named_models(settings: Settings, given: Mapping[str, Model]) -> dict[str, Model]:
+    """The models that these settings ask to fit, or have settings for. `given` holds those that are built already."""
+    to_fit = (
+        [] if settings.models_from else [name for name in settings.models or [] if name not in settings.predictions]
+    )
+    wanted = {name: {} for name in to_fit if name not in given} | settings.model_settings
+    return {name: build_model(name, own) for name, own in wanted.items()} | dict(given)
 
 
 def describe(model: Model) -> Description:

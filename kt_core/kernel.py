@@ -1,25 +1,82 @@
 """The one way that this project compiles a function with numba."""
 
+import hashlib
+import inspect
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, cached_property, update_wrapper
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
+from kt_core.machine import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(function: Function) -> Function:
     """Compile on first call, and keep the machine code on disk wherever that is possible."""
-    compiled = numba.njit(function, error_model="numpy", nogil=True)
-    # Under `spark-submit --py-files` the source is inside a zip, where numba's cache fails late.
-    if os.path.isfile(function.__code__.co_filename):
-        with suppress(RuntimeError):  # No writable folder: each process compiles for itself.
-            compiled.enable_caching()
-    return cast(Function, compiled)
+    return cast(Function, _Deferred(function, is_inlined=False))
 
 
 def inlined(function: Function) -> Function:
     """Compile a helper into each kernel that calls it, for inner loops that cannot afford a call."""
-    return cast(Function, numba.njit(function, error_model="numpy", inline="always"))
+    return cast(Function, _Deferred(function, is_inlined=True))
+
+
+class _Deferred:
+    """Stands for the compiled function, so that a process which calls no kernel never imports numba."""
+
+    def __init__(self, function: Any, is_inlined: bool) -> None:
+        update_wrapper(self, function)
+        self._function, self._is_inlined = function, is_inlined
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._compiled(*arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        """numba asks for these when one kernel calls another."""
+        if name not in ("_numba_type_", "targetoptions", "py_func"):
+            raise AttributeError(name)
+        return getattr(self._compiled, name)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        import numba
+
+        function = self._function
+        if self._is_inlined:
+            return numba.njit(function, error_model="numpy", inline="always")
+        if copy := _cached_source(function.__module__):
+            function.__code__ = function.__code__.replace(co_filename=str(copy))
+        return numba.njit(function, error_model="numpy", nogil=True, cache=copy is not None)
+
+
+@cache
+def _cached_source(name: str) -> Path | None:
+    """A copy of a module, in a folder named for its content and that of the modules it uses.
+
+    numba keeps machine code beside a function's file, and checks only that file. With the copy as that file, a
+    change to a kernel in another module is noticed, and code that Spark ships in a new zip for each run is not
+    compiled each time.
+    """
+    module = sys.modules[name]
+    home = Path(inspect.getfile(module)).parent
+    root = home / "__pycache__" if os.access(home, os.W_OK) else cache_folder()
+    if root is None:
+        return None
+    digest = hashlib.sha256("".join(sorted(_sources(name))).encode()).hexdigest()[:16]
+    copy = root / "kernels" / digest / f"{name}.py"
+    with suppress(OSError):  # It is there already, or else this process compiles for itself.
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with copy.open("x", encoding="utf-8") as file:
+            file.write(inspect.getsource(module))
+    return copy if copy.exists() and os.access(copy.parent, os.W_OK) else None
+
+
+@cache
+def _sources(name: str) -> set[str]:
+    module = sys.modules[name]
+    used = {str(getattr(value, "__module__", name)) for value in vars(module).values()} - {name}
+    return {inspect.getsource(module)}.union(*(_sources(other) for other in used if other.startswith("kt_")))

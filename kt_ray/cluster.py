@@ -58,18 +58,23 @@ def start_embedded(settings: Ray, scratch: Path) -> None:
         ("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None
     )
     # Workers then find whatever the caller can, such as a model in the folder of their script.
-    path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    with mock.patch.multiple(Node, **unwanted), mock.patch.dict(os.environ, path):
-        ray.init(
-            address="local",
-            num_cpus=settings.cpus,
-            include_dashboard=False,
-            resources={"TPU": 0},  # Or Ray asks a metadata address about TPUs.
-            object_store_memory=_OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            _temp_dir=str(scratch),
-        )
+    own_path = os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    try:
+        with mock.patch.multiple(Node, **unwanted):
+            ray.init(
+                address="local",
+                num_cpus=settings.cpus,
+                include_dashboard=False,
+                resources={"TPU": 0},  # Or Ray asks a metadata address about TPUs.
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                _temp_dir=str(scratch),
+            )
+    finally:  # Only this one is put back: other threads are changing the environment too.
+        del os.environ["PYTHONPATH"]
+        os.environ.update({"PYTHONPATH": own_path} if own_path else {})
 
 
 def join(address: str, packages: list[Path]) -> None:

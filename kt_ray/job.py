@@ -26,8 +26,10 @@ _REFUSED = "coldstart refused: "
 _POLL_SECONDS = 0.5
 
 
-def submit(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress, folder: Path) -> None:
-    """`folder` holds the code to ship, and becomes the job's working directory."""
+def submit(
+    work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress, packages: list[Path], folder: Path
+) -> None:
+    """`folder` becomes the job's working directory. Nodes keep `packages`, with their compiled kernels, between jobs."""
     address = str(settings.address)
     # The orders travel with the code, never through the run folder: they may hold credentials.
     (folder / _ORDERS).write_bytes(cloudpickle.dumps((work, tasks, settings)))
@@ -35,10 +37,11 @@ def submit(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress,
         from ray.job_submission import JobStatus, JobSubmissionClient
 
         client = JobSubmissionClient(address)
-        job = client.submit_job(entrypoint=f"python -m {__name__}", runtime_env={"working_dir": str(folder)})
+        shipped = {"working_dir": str(folder), "py_modules": list(map(str, packages))}
+        job = client.submit_job(entrypoint=f"python -m {__name__}", runtime_env=shipped)
     except (OSError, RuntimeError, ray.exceptions.AuthenticationError) as error:
         if "ray[default]" in str(error):
-            raise SetupError("The Jobs API needs an extra: pip install '.[cluster]' in the project's folder.") from None
+            raise SetupError("The Jobs API needs an extra: pip install 'kt-coldstart[cluster]'") from None
         raise unreachable(address, error) from None
     try:
         while not (status := client.get_job_status(job)).is_terminal():

@@ -2,35 +2,74 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
 from math import ceil
 from typing import Any
 
+import numpy as np
 import ray
 from ray.autoscaler.sdk import request_resources
 
 from kt_core.errors import ColdstartError, SetupError
 from kt_core.progress import Progress
 from kt_core.settings import Ray
+from kt_ray.models.histories import renumber
 from kt_ray.plan import Task
 
 Work = Callable[[Task], None]
+_WORKERS_PRELOADED = 6
 
 
-def run_tasks(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress) -> None:
+def preload(modules: Sequence[str]) -> None:
+    """Have idle workers import these meanwhile. They run at a low priority, so they hold nothing up."""
+    for _ in range(min(int(ray.cluster_resources()["CPU"]), _WORKERS_PRELOADED)):
+        _load.remote(modules)
+
+
+@ray.remote(num_cpus=1)
+def _load(modules: Sequence[str]) -> None:
+    gc.disable()  # Nothing that is loaded here is garbage.
+    try:
+        for name in modules:
+            import_module(name)
+        renumber(np.zeros(1, np.int32), 1)  # The first kernel of a process takes half a second to load.
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _do(work: Work, task: Task) -> None:
+    if task.model.uses_gpu and not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every card to a task that it gave none.
+    work(task)
+
+
+@cache
+def _remote(has_gpu: bool) -> Any:
+    """A process keeps its first GPU, and the memory that it took there, so it serves only one task."""
+    return ray.remote(max_calls=int(has_gpu))(_do)
+
+
+def run_tasks(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress, owns_machine: bool = False) -> None:
     """Whole-log fits go first, being the longest, and the small tasks fill the cores that they leave."""
     gpu_tasks = sum(task.model.uses_gpu for task in tasks)
     nodes = _nodes_once_able(settings, gpu_tasks > 0)
-    remote = ray.remote(work)
+    n_long = sum(not task.model.per_skill for task in tasks)
+    n_extra = extra_at_once(n_long, int(nodes[0]["CPU"])) if owns_machine else 0
     pending = []
     try:
-        for task in sorted(tasks, key=lambda task: (task.model.per_skill, not task.model.uses_gpu, -task.rows)):
+        in_order = sorted(tasks, key=lambda task: (task.model.per_skill, not task.model.uses_gpu, -task.rows))
+        for number, task in enumerate(in_order):
             needs = resources_for(task.model.uses_gpu, gpu_tasks, settings, nodes)
+            needs |= {"num_cpus": 0} if number < n_extra else {}
             # Only a task whose worker died is retried: an exception would just happen again.
-            pending.append(
-                remote.options(max_retries=settings.retries, name=f"{task.name}.{task.part}", **needs).remote(task)
-            )
+            options = {"max_retries": settings.retries, "name": f"{task.name}.{task.part}", **needs}
+            pending.append(_remote(bool(needs.get("num_gpus"))).options(**options).remote(work, task))
         while pending:
             progress(len(tasks) - len(pending), len(tasks))
             done, pending = ray.wait(pending)
@@ -43,6 +82,16 @@ def run_tasks(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progre
     finally:
         for reference in pending:
             ray.cancel(reference, force=True)
+
+
+def extra_at_once(n_fits: int, cores: int) -> int:
+    """How many fits to start with no core of their own.
+
+    Five fits on four cores take two turns, the second with three cores idle. All at once, they take a turn and a
+    quarter. Each needs its memory, so they are never more than half as many again as the cores.
+    """
+    left_over = n_fits % cores
+    return left_over if n_fits > cores and 2 * left_over <= cores else 0
 
 
 def resources_for(uses_gpu: bool, gpu_tasks: int, settings: Ray, nodes: list[dict[str, float]]) -> dict[str, Any]:

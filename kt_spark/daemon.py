@@ -7,12 +7,16 @@ import sys
 def main() -> None:
     # Spark puts zipped sources of PySpark first, which would be compiled anew. The installed copy is the same.
     sys.path[:] = [path for path in sys.path if not path.endswith((".jar", "pyspark.zip", "-src.zip"))]
+    gc.disable()  # Nothing that is loaded here is garbage.
+    import numpy as np
     from pyspark import daemon
 
     import kt_spark.evaluation.evaluate
-    import kt_spark.prepare  # noqa: F401
+    import kt_spark.prepare
 
+    kt_spark.arrays.group_ids(np.zeros(1))  # The first kernel of a process takes half a second to load.
     gc.freeze()  # Spark collects garbage after every task, which would walk all that was loaded.
+    gc.enable()
     daemon.manager()
 
 

@@ -20,7 +20,7 @@ from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkRuntimeError
 from pyspark.java_gateway import launch_gateway
 
-from kt_core.cache import cache_folder
+from kt_core import machine
 from kt_core.errors import SetupError
 from kt_core.progress import Progress
 from kt_core.settings import Spark
@@ -53,12 +53,12 @@ def check_java() -> None:
 
 def class_archive() -> Path | None:
     """Where the JVM's loaded classes are kept, which halves its start. It ignores an archive that is out of date."""
-    folder = cache_folder()
+    folder = machine.cache_folder()
     return folder and folder / f"spark-{hashlib.sha256(pyspark.__file__.encode()).hexdigest()[:12]}.jsa"
 
 
 def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
-    cores = settings.cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count())
+    cores = settings.cores or machine.cores()
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     logging = scratch / "log4j2.properties"
     # Every failure reaches Python as an exception, so Spark's own log would only repeat it.

@@ -9,8 +9,8 @@ from scipy.optimize import basinhopping
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from kt_ray.models.bkt import BKT
-from kt_ray.models.bkt_tree import PARAMETERS, derivatives, prefix_tree, screen
+from kt_ray.models.bkt import BKT, PARAMETERS
+from kt_ray.models.bkt_tree import derivatives, prefix_tree, screen
 from kt_ray.models.pfa import PFA
 from tests.helpers import one_skill
 
@@ -74,7 +74,7 @@ def test_tree_kernels_agree_with_the_plain_recurrence(likelihood):
         p = bkt_predictions(data, *values).p
         return -np.log(np.where(data.correct, p, 1 - p)).sum() if likelihood else ((p - data.correct) ** 2).sum()
 
-    losses, gradient, _ = derivatives(tree, points, likelihood)
+    losses, gradient, _ = derivatives(tree, points, likelihood, True)
     np.testing.assert_allclose(losses, [plain(point) for point in points.T], rtol=1e-12)
     np.testing.assert_allclose(screen(tree, points.astype(np.float32), likelihood), losses, rtol=1e-5)
     slopes = [(plain(points[:, 3] + step) - plain(points[:, 3] - step)) / 2e-6 for step in 1e-6 * np.eye(5)]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-import vl_convert
+
+from coldstart.report.drawing import to_svg
 
 Spec = dict[str, Any]
 
@@ -44,7 +45,7 @@ class Chart:
     spec: Spec
 
     def svg(self) -> str:
-        return vl_convert.vegalite_to_svg(self.spec, allowed_base_urls=[])
+        return to_svg(self.spec)
 
     def _repr_svg_(self) -> str:
         return self.svg()

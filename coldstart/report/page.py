@@ -20,7 +20,7 @@ from coldstart.report.tables import Table, across_systems
 from coldstart.report.terminal import gate_table
 from coldstart.report.view import FINDINGS_METRIC, SystemView
 from coldstart.results import Results
-from kt_core.cache import cache_folder
+from kt_core.machine import cache_folder
 from kt_core.storage import Location
 from kt_spark.evaluation.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
 

@@ -34,6 +34,7 @@ def finish(state: RunState, again: bool = False) -> None:
         _check_gate_names(state)
         results = Results(folder, state.manifest)
         changes = baseline and changes_between(baseline, results, state.engines)
+        state.engines.stop_meanwhile()
         verdicts = gates.judge(settings, results.metrics, changes, _staleness(state, baseline))
         state.reopen("report")
         folder.table("changes").remove()

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from coldstart import console
 from coldstart.catalog import DEFAULT_MODELS, EXPLAINING_MODELS
-from coldstart.registry import build_model, describe, restore
+from coldstart.registry import build_model, describe, named_models, restore
 from coldstart.run_state import RunState, differences, digest
 from kt_core.errors import SettingsError
 from kt_core.run_folder import RunFolder
@@ -45,7 +45,7 @@ def orders(state: RunState) -> dict[str, Order]:
         *(default if settings.models is None else settings.models),
         *EXPLAINING_MODELS * settings.explain,
     ]
-    built = {name: build_model(name, own) for name, own in settings.model_settings.items()} | state.instances
+    built = named_models(settings, state.instances)
 
     def fitted(model: Model) -> Order:
         return Order("fitted", describe(model) | {"max_training_responses": settings.max_training_responses}, model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pyspark import SparkContext
@@ -17,6 +17,7 @@ from kt_core.schemas import LOGGED
 from kt_core.secrets import redact
 from kt_core.settings import Settings
 from kt_core.storage import Location
+from kt_ray.models.base import Model
 from kt_spark.examine import Examined, examine
 from kt_spark.prepare import write_responses
 from kt_spark.reading.recognise import open_source
@@ -81,7 +82,8 @@ def require_prepared(state: RunState) -> None:
         raise SettingsError(f"{'; '.join(changed)}. That changes the responses: run `coldstart prepare --overwrite`.")
 
 
-def prepare(state: RunState, will_fit: bool = False) -> None:
+def prepare(state: RunState, to_fit: Sequence[Model] = ()) -> None:
+    """Ray starts meanwhile, if there are models `to_fit` afterwards."""
     study = study_of(state.settings, state.window, state.source)
     sources = open_sources(state.settings, study, state.folder.root, state.engines.spark)
     if state.source is not None:
@@ -98,9 +100,11 @@ def prepare(state: RunState, will_fit: bool = False) -> None:
     if state.stage("prepare") is None and (study.since, study.until) != (None, None):
         state.reopen()  # Stores the dates, for a retry.
 
+    if to_fit and done is None:
+        state.engines.start_ray_meanwhile(to_fit)
     with (
         console.stage("prepare", state.manifest["timings"]) as progress,
-        reporting(spark := state.engines.spark(and_ray=will_fit and done is None), progress),
+        reporting(spark := state.engines.spark(), progress),
     ):
         logs = {}
         for name, source in sources.items():

@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kt_core.kernel import kernel
-from kt_ray.models import bkt_search
 from kt_ray.models.base import Model, Prediction, Weights
-from kt_ray.models.bkt_tree import PARAMETERS, prefix_tree
 from kt_ray.models.histories import Histories
 
 Limits = tuple[float, float]
-
-# Where to seed the search between each parameter's limits. Rival optima differ most in the learning rate.
-_SEED_LEVELS = (
-    (0.02, 0.25, 0.5, 0.75, 0.97),
-    (0.0, 0.03, 0.1, 0.25, 0.5, 0.95),
-    (0.0, 0.5, 1.0),
-    (0.03, 0.3, 0.65, 1.0),
-    (0.0, 0.1, 0.4),
-)
-_GRID_STEP = 0.01
+PARAMETERS = ("prior", "learn", "guess", "slip", "forget")
 
 
 @dataclass(frozen=True)
@@ -59,14 +47,11 @@ class BKT(Model):
         return {name: (low, high) for name, (low, high) in limits.items() if low < high}
 
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
-        tree = prefix_tree(train.correct, train.offsets)
+        from kt_ray.models import bkt_search  # It imports numba, which checking settings does without.
+
         limits = tuple(self._limits(name) for name in PARAMETERS)
-        likelihood = self.objective == "likelihood"
-        if self.search == "grid":
-            axes = [np.linspace(low, high, round((high - low) / _GRID_STEP) + 1) for low, high in limits]
-            best = bkt_search.exhaustive(tree, axes, likelihood)
-        else:
-            best = bkt_search.descend_from_seeds(tree, *_seeds(limits), likelihood)
+        search = bkt_search.exhaustive if self.search == "grid" else bkt_search.descend_from_seeds
+        best = search(train, limits, self.objective == "likelihood")
         weights = {name: np.array(value) for name, value in zip(PARAMETERS, best, strict=True)}
         if limits[-1][1] == 0:
             del weights["forget"]
@@ -75,16 +60,6 @@ class BKT(Model):
     def predict(self, weights: Weights, data: Histories) -> Prediction:
         values = [float(weights.get(name, 0.0)) for name in PARAMETERS]
         return Prediction(*_trace(data.correct, data.offsets, *values))
-
-
-@lru_cache(maxsize=16)
-def _seeds(limits: tuple[Limits, ...]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Seed points (parameter, point), and the limits (parameter, 2) as an array."""
-    axes = [
-        np.unique(low + (high - low) * np.array(levels))
-        for (low, high), levels in zip(limits, _SEED_LEVELS, strict=True)
-    ]
-    return bkt_search.grid_points(axes), np.array(limits, dtype=np.float64)
 
 
 @kernel

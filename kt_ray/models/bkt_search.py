@@ -3,31 +3,60 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kt_core.kernel import kernel
-from kt_ray.models.bkt_tree import GUESS, LEARN, N_PARAMETERS, PRIOR, SLIP, Tree, derivatives, screen
+from kt_ray.models.bkt_tree import (
+    FORGET,
+    GUESS,
+    LEARN,
+    N_PARAMETERS,
+    PRIOR,
+    SLIP,
+    Tree,
+    derivatives,
+    prefix_tree,
+    screen,
+)
+from kt_ray.models.histories import Histories
+from kt_ray.models.linear import solve_in_place
 from kt_ray.models.simd import LANES
 
 Floats = NDArray[np.float64]
+# The lowest and highest value of each parameter.
+Box = tuple[tuple[float, float], ...]
 
+# Where to seed the search between each parameter's limits. Rival optima differ most in the learning rate.
+_SEED_LEVELS = (
+    (0.02, 0.25, 0.5, 0.75, 0.97),
+    (0.0, 0.03, 0.1, 0.25, 0.5, 0.95),
+    (0.0, 0.5, 1.0),
+    (0.03, 0.3, 0.65, 1.0),
+    (0.0, 0.1, 0.4),
+)
+_GRID_STEP = 0.01
 _MAX_STEPS = 200
-_TOLERANCE = 1e-10  # A descent ends when a step gains less than this share of the loss.
+_TOLERANCE = 1e-9  # A descent ends when a step gains less than this share of the loss.
+_SAME_BASIN = 0.02  # A descent that comes this near the best one, in every parameter, is given up.
+_TINY_TREE = 32  # But not with so little data, where descents that meet can still part.
 _FINALISTS = 8 * LANES
 _SMALL_TREE = 256  # Little data leaves more rival optima, and makes a second round of descents cheap.
 
 
-def grid_points(axes: Sequence[Floats]) -> Floats:
+def _grid_points(axes: Sequence[Floats]) -> Floats:
     """Every combination (parameter, point), the last repeated to fill whole vectors."""
     points = np.stack(np.meshgrid(*axes, indexing="ij")).reshape(len(axes), -1)
     return np.pad(points, ((0, 0), (0, -points.shape[1] % LANES)), mode="edge")
 
 
-def exhaustive(tree: Tree, axes: Sequence[Floats], likelihood: bool) -> Floats:
+def exhaustive(train: Histories, box: Box, likelihood: bool) -> Floats:
     """The best point of the grid. The best few for each prior are settled in double precision."""
-    points = grid_points([axes[PRIOR][:1], *axes[1:]])
+    tree = prefix_tree(train.correct, train.offsets)
+    axes = [np.linspace(low, high, round((high - low) / _GRID_STEP) + 1) for low, high in box]
+    points = _grid_points([axes[PRIOR][:1], *axes[1:]])
     rough_points = points.astype(np.float32)
     best, least = points[:, 0], np.inf
     for prior in axes[PRIOR]:
@@ -35,20 +64,30 @@ def exhaustive(tree: Tree, axes: Sequence[Floats], likelihood: bool) -> Floats:
         rough = screen(tree, rough_points, likelihood)
         n_finalists = min(_FINALISTS, rough.size)
         for batch in np.sort(rough.argpartition(n_finalists - 1)[:n_finalists]).reshape(-1, LANES):
-            loss = derivatives(tree, np.ascontiguousarray(points[:, batch]), likelihood)[0]
+            loss = derivatives(tree, np.ascontiguousarray(points[:, batch]), likelihood, False)[0]
             if loss.min() < least:
                 best, least = points[:, batch[loss.argmin()]].copy(), loss.min()
     return best
 
 
-def descend_from_seeds(tree: Tree, seeds: Floats, limits: Floats, likelihood: bool) -> Floats:
+def descend_from_seeds(train: Histories, box: Box, likelihood: bool) -> Floats:
     """The best of LANES bounded Levenberg-Marquardt descents, started from good and unlike seeds."""
+    tree, (seeds, limits) = prefix_tree(train.correct, train.offsets), _seeds(box)
     loss = screen(tree, seeds.astype(np.float32), likelihood)
     best_first = loss.argsort(kind="stable")
     found = [_descend(tree, _starts(seeds, best_first, (LEARN, GUESS, PRIOR, -1)), limits, likelihood)]
     if len(tree) < _SMALL_TREE:
         found.append(_descend(tree, _starts(seeds, best_first, (SLIP, PRIOR, GUESS, -1)), limits, likelihood))
     return min(found, key=lambda result: result[0])[1]
+
+
+@lru_cache(maxsize=16)
+def _seeds(box: Box) -> tuple[Floats, Floats]:
+    """Seed points (parameter, point), and the limits (parameter, 2) as an array."""
+    axes = [
+        np.unique(low + (high - low) * np.array(levels)) for (low, high), levels in zip(box, _SEED_LEVELS, strict=True)
+    ]
+    return _grid_points(axes), np.array(box, dtype=np.float64)
 
 
 @kernel
@@ -80,7 +119,9 @@ def _descend(tree: Tree, trial: Floats, limits: Floats, likelihood: bool) -> tup
     damping = np.full(LANES, 1e-2)
     moving = np.ones(LANES, np.bool_)
     for _ in range(_MAX_STEPS):
-        new_loss, new_gradient, new_curvature = derivatives(tree, trial, likelihood)
+        new_loss, new_gradient, new_curvature = derivatives(
+            tree, trial, likelihood, limits[FORGET, 0] < limits[FORGET, 1]
+        )
         least = min(loss.min(), new_loss.min())
         for lane in range(LANES):
             if not moving[lane]:
@@ -97,9 +138,16 @@ def _descend(tree: Tree, trial: Floats, limits: Floats, likelihood: bool) -> tup
                 damping[lane] = max(8 * damping[lane], 1e-3)
             # A descent that would need a thousand more such steps to draw level is given up.
             moving[lane] = change > _TOLERANCE * loss[lane] + 1e-3 * (loss[lane] - least)
-            step = _step(points[lane], gradient[lane], curvature[lane], damping[lane], limits)
+        best = loss.argmin()
+        for lane in range(LANES):
+            distance = 0.0
             for i in range(N_PARAMETERS):
-                trial[i, lane] = min(max(points[lane, i] + step[i], limits[i, 0]), limits[i, 1])
+                distance = max(distance, abs(points[lane, i] - points[best, i]))
+            moving[lane] &= lane == best or distance > _SAME_BASIN or len(tree) < _TINY_TREE
+            if moving[lane]:
+                step = _step(points[lane], gradient[lane], curvature[lane], damping[lane], limits)
+                for i in range(N_PARAMETERS):
+                    trial[i, lane] = min(max(points[lane, i] + step[i], limits[i, 0]), limits[i, 1])
         if not moving.any():
             break
     return loss.min(), points[loss.argmin()]
@@ -114,21 +162,16 @@ def _step(point: Floats, gradient: Floats, curvature: Floats, damping: float, li
     for i in range(n):
         held[i] = point[i] <= limits[i, 0] if gradient[i] >= 0 else point[i] >= limits[i, 1]
     step = np.zeros(n)
-    system = np.empty((n, n + 1))
+    system = np.empty((n, n))
     while True:
         for i in range(n):
             for j in range(n):
                 system[i, j] = 0.0 if held[i] else curvature[i, j]
             system[i, i] = 1.0 if held[i] else curvature[i, i] * (1 + damping) + 1e-3 * damping + 1e-12
-            system[i, n] = step[i] if held[i] else -gradient[i]
-        for i in range(n):  # Gauss-Jordan: the matrix is positive definite, so no pivoting is needed.
-            for k in range(n):
-                factor = 0.0 if k == i else system[k, i] / system[i, i]
-                for j in range(i, n + 1):
-                    system[k, j] -= factor * system[i, j]
+            step[i] = step[i] if held[i] else -gradient[i]
+        solve_in_place(system, step)
         first_out, nearest, limit_step = -1, 1.0, 0.0
         for i in range(n):
-            step[i] = system[i, n] / system[i, i]
             room = limits[i, 1 if step[i] > 0 else 0] - point[i]
             if not held[i] and abs(room) < nearest * abs(step[i]):
                 first_out, nearest, limit_step = i, abs(room / step[i]), room

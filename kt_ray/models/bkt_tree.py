@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from kt_core.kernel import inlined, kernel
 from kt_ray.models.simd import LANES, load, log, store, zeros
 
-PARAMETERS = ("prior", "learn", "guess", "slip", "forget")
+# In the order of `bkt.PARAMETERS`.
 PRIOR, LEARN, GUESS, SLIP, FORGET = range(5)
-N_PARAMETERS = len(PARAMETERS)
+N_PARAMETERS = 5
 
 # One row per node, depth first, in these columns. A node reads its parent's state from slot SOURCE and
 # keeps its own in slot TARGET. A last child takes over its parent's slot, so few are needed.
@@ -109,12 +109,20 @@ def screen(tree: Tree, points: NDArray[np.float32], likelihood: bool) -> NDArray
     return losses
 
 
+@inlined
+def _add_row(gradient: Any, curvature: Any, i: int, dp: Any, slope: Any, bend: Any) -> None:
+    store(gradient, i * LANES, load(gradient, i * LANES) + slope * dp[i])
+    for j in range(i + 1):
+        cell = (i * N_PARAMETERS + j) * LANES
+        store(curvature, cell, load(curvature, cell) + bend * dp[i] * dp[j])
+
+
 @kernel
 def derivatives(
-    tree: Tree, points: NDArray[np.float64], likelihood: bool
+    tree: Tree, points: NDArray[np.float64], likelihood: bool, of_forget: bool
 ) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
     """The loss (LANES,), its gradient (5, LANES) and the lower triangle of its Gauss-Newton matrix
-    (5, 5, LANES), at the points (5, LANES)."""
+    (5, 5, LANES), at the points (5, LANES). Without `of_forget`, the entries of forget are left at zero."""
     stride = (N_PARAMETERS + 1) * LANES
     state = np.empty((tree[:, TARGET].max() + 1, stride))  # du / d(each parameter), then u.
     gradient = np.zeros((N_PARAMETERS, LANES))
@@ -155,10 +163,13 @@ def derivatives(
         slope, bend = weight * ((wrongs + rights) * p - rights), weight * (wrongs + rights)
         for i in range(N_PARAMETERS):
             store(state, target + i * LANES, du[i])
-            store(gradient, i * LANES, load(gradient, i * LANES) + slope * dp[i])
-            for j in range(i + 1):
-                cell = (i * N_PARAMETERS + j) * LANES
-                store(curvature, cell, load(curvature, cell) + bend * dp[i] * dp[j])
+        # A call for each row, so that every index is a constant and `dp` stays in registers.
+        _add_row(gradient, curvature, PRIOR, dp, slope, bend)
+        _add_row(gradient, curvature, LEARN, dp, slope, bend)
+        _add_row(gradient, curvature, GUESS, dp, slope, bend)
+        _add_row(gradient, curvature, SLIP, dp, slope, bend)
+        if of_forget:
+            _add_row(gradient, curvature, FORGET, dp, slope, bend)
     losses = np.empty(LANES)
     store(losses, 0, loss)
     return losses, gradient, curvature

@@ -29,7 +29,7 @@ class Boost(Model):
 
     def __post_init__(self) -> None:
         if find_spec("lightgbm") is None:
-            raise ValueError("it needs LightGBM: pip install '.[boost]' in the project's folder")
+            raise ValueError("it needs LightGBM: pip install 'kt-coldstart[boost]'")
         require_positive(self, "trees", "learning_rate", "min_rows_in_leaf")
         if self.leaves < 2 or not 0 < self.feature_share <= 1 or self.ridge < 0:
             raise ValueError("leaves must be at least 2, feature_share above 0 and at most 1, and ridge at least 0")

@@ -23,7 +23,7 @@ class Fitted:
 
     def predict(self, data: Histories) -> Prediction:
         """A prediction for each row: NaN where training never met the skill, and a probability elsewhere."""
-        data = data.recode(self.skills, self.items)
+        data = data.compact().recode(self.skills, self.items)
         known = data.skill != UNKNOWN
         if known.all():
             return self._checked(data)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kt_core.kernel import kernel
 from kt_ray.models.base import Model, Prediction, Weights, require_positive
 from kt_ray.models.histories import Histories
+from kt_ray.models.linear import solve_in_place
 
 Floats = NDArray[np.float64]
 
@@ -108,16 +109,20 @@ def _derivatives(weights: Floats, groups: Floats, ridge: float) -> tuple[float, 
     return loss, gradient, hessian
 
 
+@kernel
 def _newton(groups: Floats, ridge: float) -> Floats:
     """The loss is convex, so Newton steps, halved until they descend, reach its one minimum."""
     weights = np.zeros(3)
     loss, gradient, hessian = _derivatives(weights, groups, ridge)
     for _ in range(100):
-        step = np.linalg.solve(hessian, gradient)
-        if step @ gradient < 1e-12 * (1 + loss):
+        step = gradient.copy()
+        solve_in_place(hessian, step)
+        if (step * gradient).sum() < 1e-12 * (1 + loss):
             return weights - step
-        while (trial := _derivatives(weights - step, groups, ridge))[0] > loss:
+        trial = _derivatives(weights - step, groups, ridge)
+        while trial[0] > loss:
             step /= 2
-        weights = weights - step
+            trial = _derivatives(weights - step, groups, ridge)
+        weights -= step
         loss, gradient, hessian = trial
     return weights

@@ -1,7 +1,11 @@
-"""A folder for things that are slow to make and safe to lose."""
+"""What this machine offers a run: its cores, and a folder for things that are slow to make and safe to lose."""
 
 import os
 from pathlib import Path
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cache_folder() -> Path | None:
