@@ -34,11 +34,18 @@ def combine(first: NDArray[Any], *others: NDArray[Any]) -> Hashes:
     """One hash from several arrays of integers, in which their order matters."""
     hashes = first.astype(np.uint64)
     for other in others:
-        hashes = hashes * np.uint64(0x9E3779B97F4A7C15) + other.astype(np.uint64)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64.
-            hashes ^= hashes >> np.uint64(shift)
-            hashes *= np.uint64(factor)
+        _mix(hashes, np.broadcast_to(other.astype(np.uint64, copy=False), hashes.shape))
     return hashes
+
+
+@kernel
+def _mix(hashes: Hashes, other: Hashes) -> None:
+    """SplitMix64, in place."""
+    for i in range(hashes.size):
+        state = hashes[i] * np.uint64(0x9E3779B97F4A7C15) + other[i]
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        hashes[i] = state ^ (state >> np.uint64(31))
 
 
 @kernel

@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.5
 def submit(
     work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress, packages: list[Path], folder: Path
 ) -> None:
-    """`folder` becomes the job's working directory. Nodes keep `packages`, with their compiled kernels, between jobs."""
+    """`folder` becomes the job's working directory. Nodes keep `packages` and their kernels between jobs."""
     address = str(settings.address)
     # The orders travel with the code, never through the run folder: they may hold credentials.
     (folder / _ORDERS).write_bytes(cloudpickle.dumps((work, tasks, settings)))

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark import RDD, SparkContext
 
-from kt_core.errors import ColdstartError, InputError
+from kt_core.errors import InputError
 from kt_core.hashing import Hashes, hash_text
 from kt_spark import copies
 from kt_spark.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, FATAL, INACTIVE, Account, Tally
@@ -20,7 +20,7 @@ from kt_spark.arrays import columns_of, mask
 from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_tables, split_table
 from kt_spark.numbering import Block, item_folds, keep_responses, merged_item_folds, student_folds
 from kt_spark.reading.lookup import Lookup
-from kt_spark.reading.source import Source, without_errors
+from kt_spark.reading.source import Source
 from kt_spark.reading.times import DAY_FIRST, MONTH_FIRST, UNDECIDED
 from kt_spark.rules import RowRules
 from kt_spark.study import Decisions, Study
@@ -142,11 +142,8 @@ def _shuffle(context: SparkContext, system: str, source: Source, study: Study) -
             yield from split_table(rows, hash_text(rows["student"], _PLACEMENT_SEED) % np.uint64(destinations))
         yield TO_DRIVER, tally
 
-    def addressed(made: Parcel | ColdstartError) -> Parcel:
-        return (TO_DRIVER, made) if isinstance(made, ColdstartError) else made
-
-    exchange = Exchange(source.scan(context, send).map(addressed), destinations)
-    return exchange, Tally.of(without_errors(exchange.reports()))
+    exchange = Exchange(source.scan(context, send), destinations)
+    return exchange, Tally.of(exchange.reports())
 
 
 def _look(rows: Shuffled, of_rows: Tally) -> tuple[Tally, pd.DataFrame, pd.DataFrame]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from pyspark import RDD, SparkContext
+
+from kt_core.errors import ColdstartError
 
 Item = TypeVar("Item")
 Records = NDArray[Any]
@@ -25,14 +28,15 @@ MAX_DESTINATIONS = 1 << 15
 class Exchange:
     """Spark keeps a shuffle's files, so reading the reports and then the blocks makes the parcels only once."""
 
-    def __init__(self, parcels: RDD[Parcel], destinations: int) -> None:
+    def __init__(self, parcels: RDD[Parcel | ColdstartError], destinations: int) -> None:
+        """An error among the parcels is raised by `reports`."""
         self.destinations = destinations
-        self._shuffled = parcels.partitionBy(destinations + 1, lambda destination: destination % (destinations + 1))
+        addressed = parcels.map(lambda made: (TO_DRIVER, made) if isinstance(made, ColdstartError) else made)
+        self._shuffled = addressed.partitionBy(destinations + 1, lambda destination: destination % (destinations + 1))
 
     def reports(self) -> list[Any]:
-        return self._shuffled.context.runJob(
-            self._shuffled, lambda parcels: map(itemgetter(1), parcels), [self.destinations]
-        )
+        shuffled = self._shuffled
+        return without_errors(shuffled.context.runJob(shuffled, partial(map, itemgetter(1)), [self.destinations]))
 
     def map(self, use: Callable[[int, list[Any]], Iterable[Item]]) -> RDD[Item]:
         """What `use` makes of each destination's number and blocks."""
@@ -47,6 +51,13 @@ class Exchange:
 def _sorted(parcels: Iterable[Parcel]) -> Iterator[tuple[int, list[Any]]]:
     for destination, arrived in groupby((parcel for parcel in parcels if parcel[0] != TO_DRIVER), itemgetter(0)):
         yield destination, [block for _, block in arrived]
+
+
+def without_errors(found: list[Item | ColdstartError]) -> list[Item]:
+    """Raises the same error whichever task met it first."""
+    if errors := [one for one in found if isinstance(one, ColdstartError)]:
+        raise min(errors, key=str)
+    return [one for one in found if not isinstance(one, ColdstartError)]
 
 
 def destinations_for(context: SparkContext, rows: int, rows_each: int) -> int:

@@ -17,9 +17,8 @@ from kt_core.schemas import LOGGED
 from kt_core.settings import GivenPredictions
 from kt_core.storage import Location
 from kt_spark.arrays import numbers
-from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, join_tables, split_table
+from kt_spark.exchange import Exchange, Parcel, join_tables, split_table, without_errors
 from kt_spark.reading.recognise import open_table
-from kt_spark.reading.source import without_errors
 
 _GIVEN = "given p"
 
@@ -137,9 +136,7 @@ def _joined(context: SparkContext, responses: RDD[pa.Table], given: GivenPredict
         else:
             yield rows.append_column(_GIVEN, pa.array(distinct.set_index("key")["p"].reindex(wanted).to_numpy()))
 
-    from_file = source.scan(context, send_given).map(
-        lambda made: (TO_DRIVER, made) if isinstance(made, ColdstartError) else made
-    )
+    from_file = source.scan(context, send_given)
     exchange = Exchange(responses.flatMap(lambda table: send(False, table)).union(from_file), destinations)
-    without_errors(exchange.reports())
+    exchange.reports()  # Raises if the file cannot be read.
     return exchange.map(join)

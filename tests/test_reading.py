@@ -7,6 +7,7 @@ import json
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 from kt_core.errors import ColdstartError
 from kt_core.hashing import hash_text
+from kt_spark.reading import pieces
 from kt_spark.reading.times import Clock, parse_times
 from tests.helpers import HEADER, prepare, write
 
@@ -343,3 +345,29 @@ def test_a_system_with_nothing_before_until_is_counted(tmp_path):
     header = "student_id,skill,correct,timestamp\n"
     logs = [f"{year}={write(tmp_path / f'{year}.csv', f'{header}s,a,1,{year}-01-01')}" for year in (2020, 2030)]
     assert prepare(*logs, until="2024-04-01")[1]["systems"]["2030"]["rows"]["dropped"] == {"after_until": 1}
+
+
+@pytest.mark.parametrize(
+    ("ending", "skill", "encoding", "is_cut"),
+    [
+        ("\n", "a,b", "utf-8", True),
+        ("\r\n", 'é "b"', "utf-8-sig", True),
+        ("\n", "two\nlines", "utf-8", False),
+        ("\n", "a", "utf-16", False),
+        ("\r", "a", "utf-8", False),
+    ],
+)
+def test_a_large_csv_read_in_parts_equals_it_read_whole(log, tmp_path, monkeypatch, ending, skill, encoding, is_cut):
+    rows = log[:3000].replace({"skill": {"skill 1": skill}}).drop(columns=["timestamp", "order"])
+    lines = rows.to_csv(index=False, lineterminator="\0", quoting=csv.QUOTE_NONNUMERIC).split("\0")
+    lines[2500:2500] = ["", "1,2", '1,2,"c",maybe,"s"']
+    path = write(tmp_path / "log.csv", ending.join(["An export", *lines]).encode(encoding))
+    options = {"on_bad_rows": "quarantine", "columns": {"order": "@row"}, "encoding": encoding.removesuffix("-sig")}
+    whole, manifest = prepare(path, out=tmp_path / "whole", **options)
+    monkeypatch.setattr(pieces, "BYTES_PER_PIECE", 10_000)
+    with mock.patch.object(pieces, "dealt", wraps=pieces.dealt) as dealt:
+        cut, own = prepare(path, out=tmp_path / "cut", **options)
+    assert (len(dealt.call_args.args[1]) > 5) == is_cut
+    pd.testing.assert_frame_equal(cut, whole)
+    assert own["rows"] == manifest["rows"] == {"read": 3003, "kept": 3000, "dropped": {"bad_row": 2, "blank_row": 1}}
+    assert sorted(pd.read_parquet(tmp_path / "cut/quarantine")["row"]) == [2503, 2504]

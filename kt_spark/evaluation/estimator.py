@@ -26,7 +26,6 @@ from kt_spark.evaluation.kernels import AUC, AUC_WITHIN_FOLD, BRIER, N_METRICS, 
 from kt_spark.evaluation.students import Rows, by_student, record_type, side_by_side
 from kt_spark.evaluation.units import Design, pieces_of, survey
 from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_records, split_records, take
-from kt_spark.reading.source import without_errors
 
 Array = NDArray[Any]
 
@@ -57,18 +56,18 @@ class Estimator:
         destinations = destinations_for(self._context, n_predictions, 2 * self._bucket_rows)
         students = by_student(self._pieces, design, self.units["key"].to_numpy(), destinations)
 
-        def to_buckets(number: int, blocks: list[bytes]) -> Iterator[Parcel]:
+        def to_buckets(number: int, blocks: list[bytes]) -> Iterator[Parcel | ColdstartError]:
             try:
                 rows = side_by_side(join_records(blocks, record_type(design)), len(design.models))
             except ColdstartError as error:
-                yield TO_DRIVER, error
+                yield error
                 return
             if rows[0].fold.size:
                 yield from buckets.send(*rows, len(ranges_of) - 1)
                 yield TO_DRIVER, (number, int(rows[0].fold.max()) + 1, summarise and summarise(*rows))
 
         in_buckets = Exchange(students.map(to_buckets), buckets.n_destinations)
-        reports = sorted(without_errors(in_buckets.reports()), key=lambda report: report[0])
+        reports = sorted(in_buckets.reports(), key=lambda report: report[0])
         if not reports:
             raise ColdstartError("No response has a prediction from every model, so there is nothing to compare.")
         counts = ("counts", "i4", (len(ranges), max(report[1] for report in reports), 2))

@@ -6,9 +6,8 @@ import codecs
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +15,6 @@ from numpy.typing import NDArray
 
 from kt_core.storage import Location
 
-_RECORDS_PER_BATCH = 50_000
 ENCODING_ADVICE = "Set encoding to the one it was saved in, such as --set encoding=cp1252 or utf-16."
 
 
@@ -24,6 +22,16 @@ class Batch(NamedTuple):
     rows: NDArray[np.int64]  # As a spreadsheet or editor would number them.
     columns: Sequence[pa.Array]
     problems: pa.Array | None = None  # Why each row could not be split into its columns.
+
+
+class Share(NamedTuple):
+    """The k-th of the n parts of a file that tasks read side by side."""
+
+    k: int = 0
+    n: int = 1
+    # For text: where the part lies, and how many lines come before it.
+    span: range | None = None
+    lines_before: int = 0
 
 
 class Container(ABC):
@@ -47,23 +55,11 @@ def open_bytes(location: Location) -> pa.NativeFile:
     return location.filesystem.open_input_stream(location.path, compression="detect")
 
 
+def read_span(location: Location, span: range) -> bytes:
+    with location.filesystem.open_input_file(location.path) as file:
+        return bytes(file.read_at(len(span), span.start))
+
+
 def open_text(location: Location, encoding: str) -> io.TextIOWrapper:
     with_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     return io.TextIOWrapper(open_bytes(location), encoding=with_mark, newline="")
-
-
-class Record(NamedTuple):
-    row: int
-    values: Mapping[str, Any]
-    problem: str | None = None
-
-
-def batches_of(records: Iterable[Record], keys: Sequence[str]) -> Iterator[Batch]:
-    """Batches from records whose values are text or None."""
-    remaining = iter(records)
-    while some := list(islice(remaining, _RECORDS_PER_BATCH)):
-        yield Batch(
-            np.array([record.row for record in some], dtype=np.int64),
-            [pa.array([record.values.get(key) for record in some], pa.string()) for key in keys],
-            pa.array([record.problem for record in some], pa.string()),
-        )

@@ -19,12 +19,13 @@ import pyarrow.compute as pc
 
 from kt_core.errors import InputError
 from kt_core.storage import Location
-from kt_spark.reading.container import ENCODING_ADVICE, Batch, Container, normalised, open_bytes
+from kt_spark.reading.container import ENCODING_ADVICE, Batch, Container, Share, normalised, open_bytes
 from kt_spark.reading.delimited import MAX_ROW_BYTES, Delimited
 from kt_spark.reading.files import LogFile
+from kt_spark.reading.json_records import LIST_SEPARATOR, Json
 from kt_spark.reading.layout import FILE_NAME, ROW_NUMBER, Layout, Wanted, match
+from kt_spark.reading.parquet import Parquet
 from kt_spark.reading.sequences import PyktTable, Stanzas
-from kt_spark.reading.structured import LIST_SEPARATOR, Json, Parquet
 from kt_spark.reading.times import Clock, parse_times
 
 MAX_FIELD_BYTES = 32_768
@@ -45,11 +46,11 @@ BOOKKEEPING = pa.schema(
 
 
 class Piece(NamedTuple):
-    """A file, or the k-th of n shares of a Parquet file."""
+    """A file, or a share of one."""
 
     number: int
     file: LogFile
-    share: tuple[int, int] = (0, 1)
+    share: Share = Share()
 
 
 @contextmanager
@@ -85,7 +86,9 @@ def open_container(piece: Piece, wanted: Wanted, encoding: str | None) -> tuple[
         raise InputError(f"{location} is empty. Export it again, or leave it out.")
     if re.match(r'\s*(\[\s*[{\]]|\{\s*")', head):
         return Json(location, text_encoding), encoding
-    container = Stanzas.recognise(location, head, text_encoding) or Delimited(location, head, wanted.count_known)
+    container = Stanzas.recognise(location, head, text_encoding) or Delimited(
+        location, head, wanted.count_known, piece.share
+    )
     return PyktTable(location, text_encoding) if PyktTable.matches(container.header) else container, encoding
 
 

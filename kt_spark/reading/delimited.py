@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -17,15 +16,15 @@ from kt_spark.reading.container import (
     ENCODING_ADVICE,
     Batch,
     Container,
-    Record,
-    batches_of,
+    Share,
     open_bytes,
     open_text,
+    read_span,
 )
 
 MAX_ROW_BYTES = 8 << 20
 _SEPARATORS = ",\t;|"
-_MAX_TITLE_LINES = 30
+MAX_TITLE_LINES = 30
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -37,11 +36,11 @@ class Delimited(Container):
     defeats. The names that we are looking for are better evidence.
     """
 
-    def __init__(self, location: Location, head: str, known: Callable[[list[str]], int]) -> None:
-        self.location = location
-        lines = re.split(r"\r\n|\r|\n", head, maxsplit=_MAX_TITLE_LINES + 1)[: _MAX_TITLE_LINES + 1]
+    def __init__(self, location: Location, head: str, known: Callable[[list[str]], int], share: Share) -> None:
+        self.location, self.share = location, share
+        lines = re.split(r"\r\n|\r|\n", head, maxsplit=MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
         best = (-1, 0)
-        for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        for number, line in enumerate(lines[:MAX_TITLE_LINES]):
             for separator in [mark for mark in _SEPARATORS if mark in line] or [","]:
                 fields = _split(line, separator)
                 if (score := (known(fields), len(fields) > 1)) > best:
@@ -53,13 +52,15 @@ class Delimited(Container):
     def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
         names = [str(index) for index in range(len(self.header))]
         misfits: list[pyarrow.csv.InvalidRow] = []
+        span, lines_before = self.share.span, self.share.lines_before
+        title_lines = 0 if lines_before else self.header_line - 1
         # Rows are read as bytes, so that text in a column we do not use can be in any encoding.
         reader = pyarrow.csv.open_csv(
-            open_bytes(self.location),
+            open_bytes(self.location) if span is None else pa.BufferReader(read_span(self.location, span)),
             pyarrow.csv.ReadOptions(
                 use_threads=False,
                 block_size=MAX_ROW_BYTES,
-                skip_rows=self.header_line - 1,
+                skip_rows=title_lines,
                 column_names=names,
                 encoding="utf8" if encoding.startswith("utf-8") else encoding,
             ),
@@ -74,15 +75,21 @@ class Delimited(Container):
         n_read, has_line_breaks = 0, False
         for batch in reader:
             has_line_breaks = has_line_breaks or any(map(_has_line_break, batch.columns))
-            places = self.header_line + n_read + np.arange(len(batch))
+            places = 1 + title_lines + n_read + np.arange(len(batch))
             n_read += len(batch)
             skipped_at = np.array([row.number for row in misfits], dtype=np.int64) - np.arange(len(misfits))
-            rows = places + np.searchsorted(skipped_at, places, side="right")
+            rows = lines_before + places + np.searchsorted(skipped_at, places, side="right")
             start = int(rows.size > 0 and rows[0] == self.header_line)
             yield Batch(rows[start:], [self._text(batch[i][start:], i, rows[start:]) for i in columns])
         if has_line_breaks or any("\n" in row.text for row in misfits):
             self._check_quotes(encoding)
-        yield from batches_of(map(self._misfit, misfits), [names[i] for i in columns])
+        if misfits:
+            fields, problems = zip(*(self._misfit(row.text) for row in misfits), strict=True)
+            yield Batch(
+                lines_before + np.array([row.number for row in misfits], dtype=np.int64),
+                [pa.array([own[i] if i < len(own) else "" for own in fields], pa.string()) for i in columns],
+                pa.array(problems, pa.string()),
+            )
 
     def _text(self, values: pa.Array, column: int, rows: np.ndarray) -> pa.Array:
         try:
@@ -95,19 +102,18 @@ class Delimited(Container):
                 + ENCODING_ADVICE
             ) from None
 
-    def _misfit(self, row: pyarrow.csv.InvalidRow) -> Record:
-        """A row of the wrong length is blank, or has only spare separators at its end, or is an error."""
-        fields = _split(row.text, self.separator)
+    def _misfit(self, text: str) -> tuple[list[str], str | None]:
+        """The fields and problem of a row of the wrong length. One that is blank or has spare separators has none."""
+        fields = _split(text, self.separator)
         width = len(self.header)
         named_width = max((i + 1 for i, name in enumerate(self.header) if name.strip()), default=0)
-        values = {str(i): field for i, field in enumerate(chain(fields, [""] * width))}
         if not "".join(fields).strip() or (len(fields) >= named_width and not "".join(fields[width:]).strip()):
-            return Record(row.number, values)
+            return fields, None
         problem = (
-            f"{len(fields)} fields where the header has {width}, in {row.text[:80]!r}. "
+            f"{len(fields)} fields where the header has {width}, in {text[:80]!r}. "
             f"Complete the row, or put quotes around values that hold {self.separator!r}."
         )
-        return Record(row.number, values, problem)
+        return fields, problem
 
     def _check_quotes(self, encoding: str) -> None:
         """Arrow lets a quote that is never closed swallow the rows after it. Python's reader can refuse."""

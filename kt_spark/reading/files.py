@@ -16,7 +16,7 @@ from kt_core.errors import InputError
 from kt_core.storage import Location
 
 _DATA_FILE = re.compile(r"(?i)^[^_][^.]*$|\.(csv|tsv|tab|txt|json|jsonl|ndjson|parquet|pq|gz|bz2|zst|xlsx?|zip)$")
-_COMPRESSED = (".gz", ".bz2", ".zst", ".parquet", ".pq")
+_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".parquet", ".pq")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +35,13 @@ class LogFile:
         return cls(root.at(info.path), info.size, info.mtime_ns or 0, partition)
 
     @property
+    def is_compressed(self) -> bool:
+        return self.location.path.endswith(_COMPRESSED)
+
+    @property
     def rough_rows(self) -> int:
         """Good enough to size partitions."""
-        return 1 + self.size // (6 if self.location.path.endswith(_COMPRESSED) else 35)
+        return 1 + self.size // (6 if self.is_compressed else 35)
 
 
 class Listing(NamedTuple):

@@ -8,12 +8,15 @@ import zlib
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
 
 from kt_core.errors import InputError
 from kt_core.storage import Location
-from kt_spark.reading.container import Batch, Container, Record, batches_of, normalised, open_text
+from kt_spark.reading.container import Batch, Container, normalised, open_text
 
 Lists = dict[str, list[str]]
 
@@ -41,6 +44,7 @@ _PYKT_COLUMNS = {
     "selectmasks": "selected",
 }
 _STANZAS_TO_RECOGNISE = 50
+_ROWS_PER_BATCH = 100_000
 
 
 class _Sequences(Container):
@@ -57,29 +61,52 @@ class _Sequences(Container):
         """Each history's line, student and lists."""
 
     def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
-        return batches_of(self._records(encoding), [self.header[i] for i in columns])
+        lines: list[int] = []
+        found: dict[str, list[str | None]] = {self.header[i]: [] for i in columns}
 
-    def _records(self, encoding: str) -> Iterator[Record]:
-        order: Counter[str] = Counter()
+        def batch() -> Batch:
+            return Batch(np.array(lines, np.int64), [pa.array(values, pa.string()) for values in found.values()])
+
+        for line, lists in self._completed(encoding):
+            n = len(lists["correct"])
+            lines += [line] * n
+            for name, values in found.items():
+                values += lists.get(name) or [None] * n
+            if len(lines) >= _ROWS_PER_BATCH:
+                yield batch()
+                lines, found = [], {name: [] for name in found}
+        if lines:
+            yield batch()
+
+    def _completed(self, encoding: str) -> Iterator[tuple[int, Lists]]:
+        """Each history's line, and its lists with student, order and twin."""
+        last_order: Counter[str] = Counter()
         for line, student, lists in self._histories(encoding):
             if len(sizes := {len(values) for values in lists.values()}) != 1 or "correct" not in lists:
                 raise InputError(
                     f"{self.location}, line {line}: this student's lists have lengths {sorted(sizes)}. "
                     "They must be equal: the file may have been cut short."
                 )
-            twin = str(zlib.crc32(",".join(lists.get("skill", [])).encode()))
-            item = None
-            skills: set[str | None] = set()
-            for entry in zip(*lists.values(), strict=True):
-                values = dict(zip(lists, entry, strict=True))
-                # A response is written once per skill, so the same item with a new skill continues it.
-                continues = item is not None and values.get("item") == item and values["skill"] not in skills
-                if not (values["repeat"] == "1" if "repeat" in values else continues):
-                    order[student] += values.get("selected") != "-1"
-                    skills = set()
-                item = values.get("item")
-                skills.add(values.get("skill"))
-                yield Record(line, values | {"student": student, "order": str(order[student]), "twin": twin})
+            n, twin = len(lists["correct"]), str(zlib.crc32(",".join(lists.get("skill", [])).encode()))
+            selected = lists.get("selected", ["1"] * n)
+            steps = (starts and mark != "-1" for starts, mark in zip(_starts_response(lists), selected, strict=True))
+            order = list(accumulate(steps, initial=last_order[student]))
+            last_order[student] = order[-1]
+            yield line, lists | {"student": [student] * n, "order": list(map(str, order[1:])), "twin": [twin] * n}
+
+
+def _starts_response(lists: Lists) -> Iterator[bool]:
+    """A response is written once per skill, so the same item with a new skill continues it."""
+    if "repeat" in lists or not {"item", "skill"} <= lists.keys():
+        yield from (mark != "1" for mark in lists.get("repeat", ["0"] * len(lists["correct"])))
+        return
+    last_item = None
+    skills: set[str] = set()
+    for item, skill in zip(lists["item"], lists["skill"], strict=True):
+        starts = item != last_item or skill in skills
+        last_item, skills = item, set() if starts else skills
+        skills.add(skill)
+        yield starts
 
 
 class Stanzas(_Sequences):

@@ -14,20 +14,18 @@ from kt_core.errors import ColdstartError, InputError
 from kt_core.hashing import combine, hash_text
 from kt_core.settings import Reading
 from kt_spark.arrays import Columns, columns_of, group_ids, is_first
-from kt_spark.exchange import dealt
+from kt_spark.exchange import without_errors
 from kt_spark.reading.decode import Decoder, Piece
 from kt_spark.reading.files import LogFile
 from kt_spark.reading.layout import Layout
 from kt_spark.reading.lookup import Lookup
+from kt_spark.reading.pieces import pieces_of
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
 Made = TypeVar("Made")
 
-_PARQUET_BYTES_PER_PIECE = 8 << 20
-_ROWS_PER_TASK = 4_000_000
-_ROWS_WORTH_OF_A_FILE = 1000
 _USUAL_ROLES = ("skill", "order", "timestamp", "item", "response")
 
 
@@ -98,7 +96,7 @@ class Source:
                 yield error
 
         if self.frame is None:
-            return _pieces(context, self.files).flatMap(lambda pieces: guarded(decoder.decode(pieces)))
+            return pieces_of(context, self.files, decoder).flatMap(lambda pieces: guarded(decoder.decode(pieces)))
 
         def through_arrow(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for made in guarded(map(decoder.finish, batches)):
@@ -108,23 +106,6 @@ class Source:
 
     def collect(self, context: SparkContext, use: Callable[[Iterator[pa.RecordBatch]], Iterable[Made]]) -> list[Made]:
         return without_errors(self.scan(context, use).collect())
-
-
-def without_errors(found: list[Made | ColdstartError]) -> list[Made]:
-    """Raises the same error whichever task met it first."""
-    if errors := [one for one in found if isinstance(one, ColdstartError)]:
-        raise min(errors, key=str)
-    return [one for one in found if not isinstance(one, ColdstartError)]
-
-
-def _pieces(context: SparkContext, files: list[LogFile]) -> RDD[list[Piece]]:
-    """Only Parquet can be split."""
-    pieces, costs = [], []
-    for index, file in enumerate(files):
-        n = 1 + file.size // _PARQUET_BYTES_PER_PIECE if file.location.path.endswith(".parquet") else 1
-        pieces += [Piece(index, file, (k, n)) for k in range(n)]
-        costs += [file.rough_rows / n + _ROWS_WORTH_OF_A_FILE] * n
-    return dealt(context, pieces, costs, _ROWS_PER_TASK)
 
 
 def _read_side_table(name: str, file: LogFile, decoder: Decoder) -> Lookup:

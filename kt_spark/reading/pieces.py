@@ -1,0 +1,76 @@
+"""Dealing a log's files among tasks. Large Parquet files are cut between row groups, and large CSV between lines."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from pyspark import RDD, SparkContext
+
+from kt_spark.exchange import dealt
+from kt_spark.reading.container import Share, read_span
+from kt_spark.reading.decode import Decoder, Piece, explained, open_container
+from kt_spark.reading.delimited import MAX_TITLE_LINES, Delimited
+from kt_spark.reading.files import LogFile
+
+BYTES_PER_PIECE = 8 << 20
+_FARTHEST_LINE_END = 1 << 18
+_ROWS_PER_TASK = 4_000_000
+_ROWS_WORTH_OF_A_FILE = 1000
+
+
+def pieces_of(context: SparkContext, files: list[LogFile], decoder: Decoder) -> RDD[list[Piece]]:
+    text_shares = _text_shares(context, files, decoder)
+    pieces, costs = [], []
+    for number, file in enumerate(files):
+        n = 1 + file.size // BYTES_PER_PIECE if file.location.path.endswith(".parquet") else 1
+        shares = text_shares.get(number) or [Share(k, n) for k in range(n)]
+        pieces += [Piece(number, file, share) for share in shares]
+        costs += [file.rough_rows / len(shares) + _ROWS_WORTH_OF_A_FILE] * len(shares)
+    return dealt(context, pieces, costs, _ROWS_PER_TASK)
+
+
+def _text_shares(context: SparkContext, files: list[LogFile], decoder: Decoder) -> dict[int, list[Share]]:
+    """For each large CSV file whose lines are its rows. They are counted first, so that they keep their numbers."""
+    counts = {number: file.size // BYTES_PER_PIECE for number, file in enumerate(files)}
+    counts = {number: n for number, n in counts.items() if n > 1 and _is_plain_csv(files[number], decoder)}
+    if not counts:
+        return {}
+    parts = [(files[number], k, n) for number, n in counts.items() for k in range(n)]
+    tasks = context.parallelize(parts, min(len(parts), context.defaultParallelism))
+    found, shares = iter(tasks.map(lambda part: _lines(*part)).collect()), {}
+    for number, n in counts.items():
+        own = [next(found) for _ in range(n)]
+        if all(lines.are_rows for lines in own):
+            before = [0, *accumulate(lines.breaks for lines in own)]
+            shares[number] = [Share(k, n, lines.span, before[k]) for k, lines in enumerate(own)]
+    return shares
+
+
+def _is_plain_csv(file: LogFile, decoder: Decoder) -> bool:
+    if file.is_compressed:
+        return False
+    with explained(file.location):
+        container, encoding = open_container(Piece(0, file), decoder.wanted, decoder.stated_encoding)
+    return isinstance(container, Delimited) and '"\n'.encode(encoding or decoder.default_encoding) == b'"\n'
+
+
+class _Lines(NamedTuple):
+    span: range
+    breaks: int
+    are_rows: bool
+
+
+def _lines(file: LogFile, k: int, n: int) -> _Lines:
+    """The k-th of n parts, with each end moved on to the start of a line."""
+    first, last = (file.size * i // n for i in (k, k + 1))
+    content = read_span(file.location, range(first, min(last + _FARTHEST_LINE_END, file.size)))
+    start = content.find(b"\n") + 1 if k else 0
+    end = content.find(b"\n", last - first) + 1 if k + 1 < n else len(content)
+    text = np.frombuffer(content, np.uint8)[start:end]
+    breaks, quotes, returns = (np.flatnonzero(text == mark) for mark in b'\n"\r')
+    has_quoted_break = (np.searchsorted(quotes, breaks) % 2).any()
+    has_lone_return = not np.isin(returns + 1, breaks).all()
+    is_cut = breaks.size > MAX_TITLE_LINES  # So the header is in the first part.
+    return _Lines(range(first + start, first + end), breaks.size, is_cut and not (has_quoted_break or has_lone_return))
