@@ -1,15 +1,16 @@
 PYTHON ?= python3
 OUT ?= runs/demo
 VENV := .venv
+CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-oldest test-install lint
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml constraints.txt
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[boost,cluster,dev]'
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[boost,cluster,dev]'
 	$(BIN)/coldstart warm-up
 	touch $@
 
@@ -24,6 +25,17 @@ endif
 
 test: install
 	$(BIN)/pytest
+
+# The lowest version of everything that pyproject.toml allows, Spark 3.5 among them.
+test-oldest: build/oldest.txt
+	$(MAKE) test VENV=build/oldest CONSTRAINTS=$<
+
+build/oldest.txt: pyproject.toml
+	mkdir -p build
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' $< | grep -v setuptools | sed 's/"//; s/>=/==/' > $@
+
+test-install: install
+	$(BIN)/python scripts/check_install.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,7 +4,6 @@ python -m benchmarks.gpu
 """
 
 import sys
-import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from unittest import mock
@@ -12,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from benchmarks import timing
 from kt_ray.models import dkvmn_scan, dkvmn_triton, training
 from kt_ray.models.dkvmn import DKVMN
 from kt_ray.models.histories import Histories
@@ -30,14 +30,14 @@ def like_assistments(rng: np.random.Generator) -> Histories:
     )
 
 
-def best_seconds(epoch: Callable[[], None], repeats: int = 3) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
+def on_gpu(epoch: Callable[[], None]) -> float:
+    """The median of three, which leaves out the first one's compiling."""
+
+    def to_the_end() -> None:
         epoch()
         torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
-    return min(times)
+
+    return timing.seconds(to_the_end, 3)
 
 
 def main() -> None:
@@ -55,13 +55,15 @@ def main() -> None:
     def epoch() -> None:
         training.run_epoch(model, network, optimizer, chunks, 0, rng)
 
-    seconds = {"Triton": best_seconds(epoch)}
+    seconds = {"Triton": on_gpu(epoch)}
     with mock.patch.object(dkvmn_triton, "scan", dkvmn_scan.scan_by_loop):
-        seconds["plain PyTorch loop"] = best_seconds(epoch, 2)
+        seconds["plain PyTorch loop"] = on_gpu(epoch)
     if find_spec("pykt"):
-        from benchmarks.peers import pykt_epoch
+        from benchmarks.peers import Pykt
 
-        seconds["pyKT"] = best_seconds(pykt_epoch(chunks.skill, chunks.correct, chunks.offsets, False, "cuda")[0], 2)
+        pykt = Pykt(SKILLS, "cuda")
+        batches = pykt.batches(chunks.skill, chunks.correct, chunks.offsets, sort=False)
+        seconds["pyKT"] = on_gpu(lambda: pykt.train(batches))
     for name, own in seconds.items():
         print(f"{name}: {own:.3f} s an epoch of {chunks.n_rows:,} responses ({own / seconds['Triton']:.1f}x Triton)")
 

@@ -56,7 +56,8 @@ def commands(responses: int, folder: Path) -> dict[str, float]:
     study = partial(coldstart.run, pd.read_parquet(log), run, models="bkt,pfa", overwrite=True)
     found["`coldstart.run`, on a frame"] = seconds(study)
     with coldstart.session():
-        found["`coldstart.run`, again in a session"] = seconds(study, 2)
+        study()
+        found["`coldstart.run`, again in a session"] = seconds(study)
         found["`coldstart.compare_runs`, in a session"] = seconds(lambda: coldstart.compare_runs(run, other))
     return found
 
@@ -80,13 +81,16 @@ def models(responses: int, _: Path) -> dict[str, float]:
 
 def formats(responses: int, folder: Path) -> dict[str, float]:
     """The prepare stage, with Spark already up."""
-    log, found = simulated(responses), {}
+    log = simulated(responses)
+    found: dict[str, float] = {}
     with coldstart.session():
         for name, export in EXPORTS.items():
             (folder / "log").mkdir()
             own = export(log, folder / "log") or {}
             settings = settle({"logs": str(folder / "log"), "out": str(folder / "run"), **own})
-            found[name] = seconds(partial(pipeline.run_prepare, settings, overwrite=True), 1 if found else 2)
+            if not found:  # Starts Spark's workers.
+                pipeline.run_prepare(settings)
+            found[name] = seconds(partial(pipeline.run_prepare, settings, overwrite=True))
             shutil.rmtree(folder / "log")
     return found
 

@@ -1,9 +1,10 @@
 """The peers, each with its best fair settings. Runs in the peers' own environment, and imports nothing of ours.
 
-python benchmarks/peers.py WORK RESPONSES.csv    prints one line of JSON
+python benchmarks/peers.py WORK RESPONSES.csv EPOCHS    prints one line of JSON
 """
 
 import json
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ def _auc(correct: Any, p: Any) -> float:
 
 
 def bkt(log: Any) -> Result:
-    """pyBKT's C++ core, one start, on one core. Only its fitting is timed."""
+    """pyBKT's C++ core, one start, on one core. Only `fit` is timed."""
     from pyBKT.fit import E_step
     from pyBKT.models import Model
 
@@ -62,70 +63,85 @@ def pfa(log: Any) -> Result:
     return min(results, key=lambda result: result["seconds"])
 
 
-def pykt_epoch(
-    skill: Any, correct: Any, offsets: Any, sort: bool, device: str = "cpu", every: int = 1
-) -> tuple[Callable[[], None], float]:
-    """One epoch of pyKT's DKVMN, 20 x 200 memory, batches of 32 chunks; and the share of the epoch that it runs.
+class Pykt:
+    """pyKT's DKVMN with a 20 x 200 memory, at its own learning rate, on batches of 32 chunks."""
 
-    Chunks are padded to 200, as pyKT does; or, with `sort`, batched by length and padded to the longest.
-    """
-    import importlib.util
+    def __init__(self, n_skills: int, device: str = "cpu") -> None:
+        import importlib.util
 
-    import torch
+        import torch
 
-    # The package's own import needs libraries that the model does not.
-    package = importlib.util.find_spec("pykt")
-    assert package and package.submodule_search_locations
-    spec = importlib.util.spec_from_file_location("dkvmn", f"{package.submodule_search_locations[0]}/models/dkvmn.py")
-    assert spec and spec.loader
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    model = module.DKVMN(int(skill.max()) + 1, dim_s=200, size_m=20).to(device)
-    optimizer, lengths = torch.optim.Adam(model.parameters(), 0.005), np.diff(offsets)
-    order = np.argsort(lengths) if sort else np.random.default_rng(0).permutation(lengths.size)
-    batches = []
-    for chunks in np.split(order, range(32, order.size, 32)):
-        steps = np.arange(lengths[chunks].max() if sort else 200)
-        real = steps < lengths[chunks, None]
-        rows = np.where(real, offsets[chunks, None] + steps, 0)
-        batches.append(
-            [
-                torch.as_tensor(values).to(device)
-                for values in (skill[rows].astype(int), correct[rows].astype(int), real)
-            ]
-        )
+        # The package's own import needs libraries that the model does not.
+        package = importlib.util.find_spec("pykt")
+        assert package and package.submodule_search_locations
+        path = f"{package.submodule_search_locations[0]}/models/dkvmn.py"
+        spec = importlib.util.spec_from_file_location("dkvmn", path)
+        assert spec and spec.loader
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        torch.manual_seed(0)
+        self.device, self.model = device, module.DKVMN(n_skills, dim_s=200, size_m=20).to(device)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.001)
 
-    def epoch() -> None:
-        for q, r, real in batches[::every]:
-            optimizer.zero_grad()
-            torch.nn.functional.binary_cross_entropy(model(q, r)[real], r[real].float()).backward()
-            optimizer.step()
+    def batches(self, skill: Any, correct: Any, offsets: Any, sort: bool) -> list[Any]:
+        """Chunks are padded to 200, as pyKT does; or, with `sort`, batched by length and padded to the longest."""
+        import torch
 
-    return epoch, len(batches[::every]) / len(batches)
+        lengths, batches = np.diff(offsets), []
+        order = np.argsort(lengths) if sort else np.random.default_rng(0).permutation(lengths.size)
+        for chunks in np.split(order, range(32, order.size, 32)):
+            steps = np.arange(lengths[chunks].max() if sort else 200)
+            real = steps < lengths[chunks, None]
+            rows = np.where(real, offsets[chunks, None] + steps, 0)
+            columns = (skill[rows].astype(int), correct[rows].astype(int), real)
+            batches.append([torch.as_tensor(values).to(self.device) for values in columns])
+        return batches
+
+    def train(self, batches: list[Any]) -> None:
+        from torch.nn.functional import binary_cross_entropy
+
+        self.model.train()
+        for q, r, real in random.sample(batches, len(batches)):
+            self.optimizer.zero_grad()
+            binary_cross_entropy(self.model(q, r)[real], r[real].float()).backward()
+            self.optimizer.step()
+
+    def auc(self, batches: list[Any]) -> float:
+        import torch
+
+        self.model.eval()
+        with torch.no_grad():
+            made = [(r[real], self.model(q, r)[real]) for q, r, real in batches]
+        return _auc(*(torch.cat(column).numpy() for column in zip(*made, strict=True)))
 
 
-def dkvmn(log: Any, sort: bool, every: int) -> Result:
-    """The better of two epochs on the training students of fold 0."""
-    train = log[log["fold"] != 0]
-    offsets = np.append(np.flatnonzero((train["position"].to_numpy() - 1) % 200 == 0), len(train))
-    epoch, share = pykt_epoch(train["skill"].to_numpy(), train["correct"].to_numpy(), offsets, sort, every=every)
-    times = []
-    for _ in range(2):
+def dkvmn(log: Any, sort: bool, epochs: int) -> Result:
+    """The median epoch on the training students of fold 0, and the best AUC that any epoch has on that fold."""
+    pykt = Pykt(int(log["skill"].max()) + 1)
+
+    def batches(rows: Any, sort: bool) -> list[Any]:
+        offsets = np.append(np.flatnonzero((rows["position"].to_numpy() - 1) % 200 == 0), len(rows))
+        return pykt.batches(rows["skill"].to_numpy(), rows["correct"].to_numpy(), offsets, sort)
+
+    train, test = batches(log[log["fold"] != 0], sort), batches(log[log["fold"] == 0], sort=True)
+    times, aucs = [], []
+    for _ in range(epochs):
         started = time.perf_counter()
-        epoch()
+        pykt.train(train)
         times.append(time.perf_counter() - started)
-    return {"seconds": min(times) / share}
+        aucs.append(pykt.auc(test))
+    return {"seconds": float(np.median(times)), "auc": max(aucs)}
 
 
-def main(work: str, path: str) -> None:
+def main(work: str, path: str, epochs: str) -> None:
     import pandas as pd
 
+    random.seed(0)
     log = pd.read_csv(path)
     works: dict[str, Callable[[], Result]] = {
         "bkt": lambda: bkt(log),
         "pfa": lambda: pfa(log),
-        # Padded batches all have one shape and cost, so a quarter of them gives the epoch's time.
-        "padded": lambda: dkvmn(log, sort=False, every=4),
-        "sorted": lambda: dkvmn(log, sort=True, every=1),
+        "padded": lambda: dkvmn(log, sort=False, epochs=1),
+        "sorted": lambda: dkvmn(log, sort=True, epochs=int(epochs)),
     }
     print(json.dumps(works[work]()))
 

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from benchmarks.timing import COLDSTART
 from coldstart import simulation
 
 SHAPES = ("plain", "skewed", "files")
@@ -28,12 +29,12 @@ SHAPES = ("plain", "skewed", "files")
 def measured(*arguments: Any) -> tuple[float, float]:
     """The seconds and peak gigabytes of a command."""
     started, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-m", "coldstart", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    process = psutil.Popen([*COLDSTART, *map(str, arguments)], stdout=subprocess.DEVNULL)
     while True:
         with suppress(psutil.Error):
             peak = max(peak, sum(one.memory_full_info().pss for one in (process, *process.children(recursive=True))))
         with suppress(psutil.TimeoutExpired):
-            if process.wait(2):
+            if process.wait(1):
                 sys.exit(f"{arguments} failed")
             return time.perf_counter() - started, peak / 1e9
 

@@ -10,9 +10,8 @@ import json
 import os
 import subprocess
 import sys
-import time
 import venv
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,14 @@ from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from threadpoolctl import threadpool_limits
 
 import coldstart
+from benchmarks.timing import COLDSTART, command_seconds, print_table, seconds
+from kt_core.machine import cores
 from kt_core.ranges import parse_range
+from kt_core.settings import Evaluation
 from kt_ray.models import training
 from kt_ray.models.dkvmn import DKVMN
 from kt_ray.models.fitted import fitting_units
+from kt_ray.models.histories import Histories
 from kt_ray.models.tabular import sorted_histories
 
 HERE = Path(__file__).parent
@@ -53,37 +56,37 @@ def peer_python(folder: Path, name: str) -> Path:
     return python
 
 
-def peer(folder: Path, name: str, work: str) -> dict[str, float]:
-    command = [peer_python(folder, name), HERE / "peers.py", work, folder / "responses.csv"]
+def peer(folder: Path, work: str, epochs: int) -> dict[str, float]:
+    python = peer_python(folder, "pybkt" if work == "bkt" else "pykt")
+    line = [python, HERE / "peers.py", work, folder / "responses.csv", epochs]
     done = subprocess.run(
-        list(map(str, command)), env=os.environ | ONE_CORE, check=True, stdout=subprocess.PIPE, text=True
+        list(map(str, line)), env=os.environ | ONE_CORE, check=True, stdout=subprocess.PIPE, text=True
     )
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
-def seconds(work: Callable[[], Any], repeats: int = 1) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
+def per_skill_fits(responses: pd.DataFrame, model: coldstart.Model, from_table: bool) -> tuple[float, float]:
+    """The seconds for all skills and folds, and the AUC. With `from_table`, making the histories is timed too."""
+    table = pa.Table.from_pandas(responses[["student", "position", "skill", "correct"]])
+    rng, folds = np.random.default_rng(0), responses["fold"].to_numpy()
+    n_folds = folds.max() + 1
 
+    def split() -> tuple[Histories, Any, list[tuple[Histories, Any]]]:
+        histories, rows = sorted_histories(table, per_skill=True)
+        fold = folds[rows[histories.offsets[:-1]]]
+        sides = [
+            (own[fold[own] != k], own[fold[own] == k])
+            for _, own in fitting_units(histories, model)
+            for k in range(n_folds)
+        ]
+        return histories, rows, [(histories.select(train), test) for train, test in sides if train.size]
 
-def command(*arguments: Any) -> float:
-    line = [sys.executable, "-m", "coldstart", *map(str, arguments)]
-    return seconds(lambda: subprocess.run(line, check=True, stdout=subprocess.DEVNULL))
-
-
-def per_skill_fits(responses: pd.DataFrame, name: str) -> float:
-    model, rng = coldstart.model(name), np.random.default_rng(0)
-    histories, rows = sorted_histories(pa.Table.from_pandas(responses), per_skill=True)
-    fold = responses["fold"].to_numpy()[rows[histories.offsets[:-1]]]
-    units = fitting_units(histories, model)
-    sets = [
-        histories.select(own[fold[own] != k]) for _, own in units for k in np.unique(fold) if (fold[own] != k).any()
-    ]
-    return seconds(lambda: [model.fit(train, rng) for train in sets], 3)
+    histories, rows, sets = split()
+    p = np.full(len(table), np.nan)
+    for train, test in sets:
+        p[rows[histories.rows_of(test)[0]]] = model.predict(model.fit(train, rng), histories.select(test)).p
+    took = seconds(lambda: [model.fit(train, rng) for train, _ in (split()[2] if from_table else sets)], 15)
+    return took, roc_auc_score(responses["correct"][np.isfinite(p)], p[np.isfinite(p)])
 
 
 def dkvmn_epoch(responses: pd.DataFrame) -> float:
@@ -93,13 +96,13 @@ def dkvmn_epoch(responses: pd.DataFrame) -> float:
     )
     network = model.network(chunks.skills.size, 0)
     optimizer = training.Optimizer(model, network)
-    return seconds(lambda: training.run_epoch(model, network, optimizer, chunks, 0, rng), 5)
+    return seconds(lambda: training.run_epoch(model, network, optimizer, chunks, 0, rng), 15)
 
 
 def pandas_evaluate(run: Path) -> None:
     """Point estimates of AUC, AUC within fold and RMSE, for each model, skill and range, and overall."""
     rows = pd.read_parquet(run / "predictions", columns=["model", "skill", "opportunity", "fold", "correct", "p"])
-    ranges = list(map(parse_range, coldstart.load(run).evaluation.ranges()))
+    ranges = list(map(parse_range, Evaluation().ranges()))
     for _, own in chain(rows.groupby("model"), rows.groupby(["model", "skill"])):
         opportunity, fold, correct, p = (own[name].to_numpy() for name in ("opportunity", "fold", "correct", "p"))
         for low, high in ranges:
@@ -109,91 +112,83 @@ def pandas_evaluate(run: Path) -> None:
                 roc_auc_score(correct[part], p[part])
 
 
+def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float, str]]:
+    """The work, the peer, our seconds and theirs, and the accuracy of both."""
+    run = (*COLDSTART, "run", log, "--out", folder / "study", "--overwrite")
+    command_seconds(*COLDSTART, "warm-up")
+    light = command_seconds(*run, "--models", "bkt,pfa", repeats=3)
+    whole = command_seconds(*run)
+    study = coldstart.load(folder / "study")
+    print(
+        f"The whole study: {whole:.1f} s {study.manifest['timings']}. BKT and PFA alone: {light:.1f} s.",
+        file=sys.stderr,
+    )
+    for line, status in (("--help", 0), ("run log --set fodls=3", 2), ("run log --set bkt.guess=2", 2)):
+        print(f"{line}: {command_seconds(*COLDSTART, *line.split(), status=status, repeats=5):.2f} s.", file=sys.stderr)
+
+    responses = study.responses
+    in_order = responses.sort_values(["student", "position"])
+    coded = in_order.assign(**{name: pd.factorize(in_order[name])[0] for name in ("skill", "student")})
+    coded[["student", "skill", "position", "opportunity", "correct", "fold"]].to_csv(
+        folder / "responses.csv", index=False
+    )
+    dkvmn = DKVMN()
+    epochs = study.parameters.query("parameter == 'best_epoch'").set_index("fold")["value"] + dkvmn.patience
+    theirs = {}
+
+    def against(work: str) -> tuple[float, float]:
+        theirs[work] = peer(folder, work, int(epochs[0]))
+        return theirs[work]["seconds"], theirs[work]["auc"]
+
+    other, auc = against("bkt")
+    # pyBKT's `fit` starts from a table too. It has no limits on guess and slip; by default we keep the paper's.
+    for label, limits in (("", {}), (", no limits", dict.fromkeys(["guess", "slip"], (0.01, 0.99)))):
+        own, own_auc = per_skill_fits(responses, coldstart.model("bkt", **limits), from_table=True)
+        yield f"BKT, all skills and folds{label}", "pyBKT", own, other, f"{own_auc:.4f} / {auc:.4f}"
+    other, auc = against("pfa")
+    own, own_auc = per_skill_fits(responses, coldstart.model("pfa"), from_table=False)
+    yield "PFA, all skills and folds", "scikit-learn", own, other, f"{own_auc:.4f} / {auc:.4f}"
+
+    other, _ = against("padded")
+    own = dkvmn_epoch(responses)
+    yield "DKVMN epoch", "pyKT as it pads", own, other, "-"
+    other, auc = against("sorted")
+    first_fold = study.predictions.query("model == 'dkvmn' and fold == 0")
+    accuracy = f"{roc_auc_score(first_fold['correct'], first_fold['p']):.4f} / {auc:.4f}"
+    yield "DKVMN epoch", "pyKT, sorted by length", own, other, accuracy
+
+    # Running pyKT for all these epochs would take over an hour. The peers are granted every core, with no start-up.
+    for work in ("padded", "sorted"):
+        training_seconds = epochs.sum() * (1 - dkvmn.validation_share) * theirs[work]["seconds"]
+        scripted = (theirs["bkt"]["seconds"] + theirs["pfa"]["seconds"] + training_seconds) / cores()
+        yield f"Whole study, {epochs.sum():.0f} epochs", f"the three, {work} (projected)", whole, scripted, "-"
+
+    large, sizes = folder / "large", ("--students", 50_000, "--skills", 100, "--responses", 5_000_000)
+    command_seconds(*COLDSTART, "simulate", *sizes, "--out", folder / "large.parquet", "--overwrite")
+    command_seconds(
+        *COLDSTART, "prepare", folder / "large.parquet", "--out", large, "--models", "bkt,pfa", "--overwrite"
+    )
+    command_seconds(*COLDSTART, "fit", large)
+    own = command_seconds(*COLDSTART, "evaluate", large)
+    other = seconds(lambda: pandas_evaluate(large))
+    yield "`evaluate`, 10 million predictions", "pandas and scikit-learn", own, other, "-"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log")
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"))
-    parser.add_argument("--no-peers", action="store_true", help="Print only our own times.")
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
-    for name in () if arguments.no_peers else PEERS:
+    for name in PEERS:
         peer_python(folder, name)
-    # Twice, since the first run after a change compiles kernels.
-    light = min(
-        command("run", arguments.log, "--out", folder / "study", "--models", "bkt,pfa", "--overwrite") for _ in range(2)
-    )
-    whole = command("run", arguments.log, "--out", folder / "study", "--overwrite")
-    study = coldstart.load(folder / "study")
-    responses = study.responses.sort_values(["student", "position"], ignore_index=True)
-    coded = responses.assign(skill=pd.factorize(responses["skill"])[0], student=pd.factorize(responses["student"])[0])
-    coded[["student", "skill", "position", "opportunity", "correct", "fold"]].to_csv(
-        folder / "responses.csv", index=False
-    )
-    auc = study.metrics.query("scope == 'overall' and opportunities == 'all' and metric == 'auc'").set_index("model")[
-        "value"
-    ]
-
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        ours = {
-            "bkt": per_skill_fits(responses, "bkt"),
-            "pfa": per_skill_fits(responses, "pfa"),
-            "dkvmn": dkvmn_epoch(responses),
-        }
-    print(f"The whole study: {whole:.1f} s. On one core, all fits or one epoch: {ours}.")
-    print(f"BKT and PFA alone, whole: {light:.1f} s. Stages of the whole study: {study.manifest['timings']}.")
-    print(f"--help: {min(command('--help') for _ in range(3)):.2f} s.")
-    if arguments.no_peers:
-        return
-    theirs = {
-        work: peer(folder, "pybkt" if work == "bkt" else "pykt", work) for work in ("bkt", "pfa", "padded", "sorted")
-    }
-    model = DKVMN()
-    epochs = (study.parameters.query("parameter == 'best_epoch'")["value"] + model.patience).sum() * (
-        1 - model.validation_share
-    )
-    cores = os.cpu_count() or 1
-    scripted = {
-        work: (theirs["bkt"]["seconds"] + theirs["pfa"]["seconds"] + epochs * theirs[work]["seconds"]) / cores
-        for work in ("padded", "sorted")
-    }
-
-    (folder / "large.parquet").unlink(missing_ok=True)
-    command(
-        "simulate", "--students", 50_000, "--skills", 100, "--responses", 5_000_000, "--out", folder / "large.parquet"
-    )
-    command("run", folder / "large.parquet", "--out", folder / "large", "--models", "bkt,pfa", "--overwrite")
-    in_pandas = seconds(lambda: pandas_evaluate(folder / "large"))
-    rows = [
-        (
-            "BKT, all skills, five folds",
-            "pyBKT",
-            ours["bkt"],
-            theirs["bkt"]["seconds"],
-            f"{auc['bkt']:.3f} / {theirs['bkt']['auc']:.3f}",
-        ),
-        (
-            "PFA, all skills, five folds",
-            "scikit-learn",
-            ours["pfa"],
-            theirs["pfa"]["seconds"],
-            f"{auc['pfa']:.3f} / {theirs['pfa']['auc']:.3f}",
-        ),
-        ("DKVMN epoch", "pyKT as it pads", ours["dkvmn"], theirs["padded"]["seconds"], f"{auc['dkvmn']:.3f} / -"),
-        ("DKVMN epoch", "pyKT, sorted by length", ours["dkvmn"], theirs["sorted"]["seconds"], ""),
-        ("Whole study", "the three, padded (projected)", whole, scripted["padded"], ""),
-        ("Whole study", "the three, sorted (projected)", whole, scripted["sorted"], ""),
-        (
-            "`evaluate`, 10 million predictions",
-            "pandas and scikit-learn",
-            command("evaluate", folder / "large"),
-            in_pandas,
-            "",
-        ),
-    ]
-    print("| Work | Against | Ours, s | Theirs, s | Ratio | AUC, ours / theirs |\n|---|---|--:|--:|--:|---|")
-    for work, against, own, other, accuracy in rows:
-        print(f"| {work} | {against} | {own:.3g} | {other:.4g} | {other / own:.1f}x | {accuracy} |")
+        rows = (
+            (work, against, own, f"{other:.4g}", f"{other / own:.1f}x", accuracy)
+            for work, against, own, other, accuracy in comparisons(arguments.log, folder)
+        )
+        print_table(["Work", "Against", "Ours, s", "Theirs, s", "Ratio", "AUC, ours / theirs"], rows)
 
 
 if __name__ == "__main__":

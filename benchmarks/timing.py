@@ -1,5 +1,6 @@
 """What the benchmarks share: timing a call or a command, and printing a table."""
 
+import statistics
 import subprocess
 import sys
 import time
@@ -10,13 +11,13 @@ COLDSTART = (sys.executable, "-m", "coldstart")
 
 
 def seconds(work: Callable[[], Any], repeats: int = 1) -> float:
-    """The best of the repeats."""
+    """The median of the repeats."""
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
-    return min(times)
+    return statistics.median(times)
 
 
 def command_seconds(*line: Any, status: int = 0, repeats: int = 1) -> float:

@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -76,7 +77,6 @@ def _from_logs(
     baseline: Baseline = None,
 ) -> None:
     from coldstart.config import gather, settle
-    from coldstart.registry import named_models
 
     flags = {
         "out": out,
@@ -86,6 +86,9 @@ def _from_logs(
         "baseline": baseline,
     }
     settings = settle(gather(logs or [], config, assignments or [], since=since, until=until, as_of=as_of, **flags))
+
+    from coldstart.registry import named_models
+
     named_models(settings, {})  # A mistake in one is said before the stages are loaded.
     from coldstart import pipeline
 
@@ -104,12 +107,15 @@ def _from_run(
     overwrite: Overwrite = False,
     baseline: Baseline = None,
 ) -> None:
-    from coldstart.config import gather
+    from coldstart.config import gather, settle
+    from kt_core.run_folder import RunFolder
 
     changes = gather([], config, assignments or [], models=models, baseline=baseline)
+    settings = settle(changes | {"out": run}, RunFolder.of(run).read_manifest()["settings"])
+
     from coldstart import pipeline
 
-    results = pipeline.run_later_stage(str(context.info_name), run, changes, overwrite)
+    results = pipeline.run_later_stage(str(context.info_name), settings, overwrite)
     if context.info_name == "report":
         _conclude(results)
 
@@ -176,7 +182,6 @@ def compare(
     from coldstart import compare as comparing
     from coldstart.report.terminal import show_comparison
     from coldstart.results import Results
-    from coldstart.stages.evaluate import write_frame
     from kt_core.run_folder import new_file
 
     target = None if out is None else new_file(out, overwrite)
@@ -184,7 +189,7 @@ def compare(
     comparison = comparing.compare(first, second)
     show_comparison(comparison, second.evaluation)
     if target is not None:
-        write_frame(target, comparison.changes)
+        target.write_frame(comparison.changes)
 
 
 @app.command()
@@ -237,6 +242,14 @@ def check_model(
 
     for passed in api.check_model(api.model(model, **gather(assignments=assignments or []))):
         console.show(f"passed: {passed}")
+
+
+@app.command()
+def examples(folder: Annotated[Path, Argument(metavar="FOLDER")]) -> None:
+    """Copy the spark-submit scripts, example configs and scheduling examples into a folder."""
+    from coldstart.examples import copy_examples
+
+    console.show("\n".join(map(str, copy_examples(folder))))
 
 
 @app.command("warm-up")

@@ -71,12 +71,12 @@ def _figures(gate: Gate, metrics: pd.DataFrame, changes: pd.DataFrame | None) ->
         table = table[table[name] == value]
     rows = []
     for label in gate.opportunities:
-        found = _records(table[table["opportunities"] == label])
+        found = plain_rows(table[table["opportunities"] == label])
         rows += found or [dict.fromkeys([*FIGURE, "value", "se"]) | named | {"opportunities": label, "students": 0}]
     return rows
 
 
-def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
+def plain_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
     return list(table.astype(object).where(table.notna(), None).to_dict("records"))
 
 
@@ -122,45 +122,4 @@ def clear_drops(changes: pd.DataFrame, ranges: Sequence[str]) -> list[dict[str, 
     half = _multiplier(rows["students"], max(1, len(rows))) * rows["se"]
     rows = rows.assign(low=rows["value"] - half, high=rows["value"] + half)
     columns = ["system", "model", "skill", "opportunities", "value", "low", "high"]
-    return _records(rows[rows["high"] < -1e-9].sort_values("value")[columns])
-
-
-def prometheus(verdicts: dict[str, Any], results: Results) -> str:
-    """For the node exporter's textfile collector."""
-    lines = []
-
-    def gauge(name: str, meaning: str, samples: list[tuple[dict[str, Any], float]]) -> None:
-        lines.extend([f"# HELP coldstart_{name} {meaning}", f"# TYPE coldstart_{name} gauge"])
-        for labels, value in samples:
-            pairs = ",".join(f'{key}="{_escaped(text)}"' for key, text in labels.items() if text is not None)
-            lines.append(f"coldstart_{name}{{{pairs}}} {value}" if pairs else f"coldstart_{name} {value}")
-
-    gauge("exit_status", "0 done, 3 a gate failed, 4 stale or empty.", [({}, EXIT_STATUS[verdicts["status"]])])
-    systems = results.manifest["systems"]
-    gauge(
-        "responses_scored",
-        "Responses in the window.",
-        [({"system": name}, s["scored"]) for name, s in systems.items()],
-    )
-    by_labels = {tuple(gate[key] for key in (*FIGURE, "rule", "limit")): gate["verdict"] for gate in verdicts["gates"]}
-    codes = {PASS: 0, INCONCLUSIVE: 1, FAIL: 2}
-    samples = [
-        (dict(zip((*FIGURE, "rule", "limit"), key, strict=True)), codes[verdict]) for key, verdict in by_labels.items()
-    ]
-    gauge("gate_verdict", "0 pass, 1 inconclusive, 2 fail.", list(samples))
-    if not results.is_empty:
-        metrics, settings = results.metrics, results.evaluation
-        overall = metrics[
-            (metrics["scope"] == "overall") & metrics["opportunities"].isin([settings.early, settings.late, "all"])
-        ]
-        rows = _records(overall.dropna(subset="value"))
-        gauge(
-            "metric",
-            "Figures over all responses.",
-            [({key: row[key] for key in FIGURE}, row["value"]) for row in rows],
-        )
-    return "\n".join(lines) + "\n"
-
-
-def _escaped(text: Any) -> str:
-    return str(text).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return plain_rows(rows[rows["high"] < -1e-9].sort_values("value")[columns])

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from coldstart import gates
-from coldstart.config import Raw, for_manifest, settle
+from coldstart.config import for_manifest
 from coldstart.results import Results
 from coldstart.run_state import RunState, differences, opened
 from coldstart.stages import evaluate, finish, fit, prepare
 from kt_core.errors import EmptyWindowError, SettingsError
-from kt_core.run_folder import RunFolder
 from kt_core.settings import Settings
 
 _SETTINGS_OF = {
@@ -45,11 +44,11 @@ def run_prepare(settings: Settings, overwrite: bool = False) -> None:
         state.keep_settings()
 
 
-def run_later_stage(stage: str, path: str, changes: Raw, overwrite: bool = False) -> Results:
-    """`fit`, `evaluate` or `report`, with the run's own settings and these changes to them."""
-    stored = RunFolder.of(path).read_manifest()["settings"]
-    with opened(settle(changes | {"out": path}, stored), overwrite) as state:
+def run_later_stage(stage: str, settings: Settings, overwrite: bool = False) -> Results:
+    """`fit`, `evaluate` or `report`. The settings are the run's own, with any changes that the command makes."""
+    with opened(settings, overwrite) as state:
         prepare.require_prepared(state)
+        stored = state.manifest["settings"]
         now = for_manifest(state.settings)
         for earlier, names in _SETTINGS_OF.items() if stage != "fit" else ():
             changed = [line for name in names for line in differences(stored[name], now[name], name)]

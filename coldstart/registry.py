@@ -50,8 +50,8 @@ def named_models(settings: Settings, given: Mapping[str, Model]) -> dict[str, Mo
     to_fit = (
         [] if settings.models_from else [name for name in settings.models or [] if name not in settings.predictions]
     )
-    wanted = {name: {} for name in to_fit if name not in given} | settings.model_settings
-    return {name: build_model(name, own) for name, own in wanted.items()} | dict(given)
+    wanted = {name: settings.model_settings.get(name, {}) for name in (*to_fit, *settings.model_settings)}
+    return {name: build_model(name, own) for name, own in wanted.items() if name not in given} | dict(given)
 
 
 def describe(model: Model) -> Description:

@@ -63,7 +63,7 @@ def _cached_source(name: str) -> Path | None:
     """
     module = sys.modules[name]
     home = Path(inspect.getfile(module)).parent
-    root = home / "__pycache__" if os.access(home, os.W_OK) else cache_folder()
+    root = home / "__pycache__" if home.is_dir() and os.access(home, os.W_OK) else cache_folder()
     if root is None:
         return None
     digest = hashlib.sha256("".join(sorted(_sources(name))).encode()).hexdigest()[:16]

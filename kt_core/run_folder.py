@@ -110,7 +110,7 @@ class RunFolder:
                     stream = stack.enter_context(location.writing())
                     writer = stack.enter_context(pq.ParquetWriter(stream, table.schema, **options))
                 # Small groups let a task that fits a few skills skip the rest of a file of responses.
-                writer.write_table(table, row_group_size=500_000 if "model" in table.column_names else 32_768)
+                writer.write_table(table, row_group_size=500_000 if "model" in table.column_names else 16_384)
 
     def check_usable(self) -> Manifest | None:
         """The manifest of the run that is here, or None if nothing is. Anything else is refused."""

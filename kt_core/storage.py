@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import pyarrow as pa
@@ -19,6 +19,9 @@ from pyarrow import fs
 
 from kt_core.errors import SettingsError
 from kt_core.secrets import redact
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def is_uri(text: str) -> bool:
@@ -128,3 +131,13 @@ class Location:
     def write_table(self, table: pa.Table) -> None:
         with self.writing() as stream:
             pq.write_table(table, stream)
+
+    def write_frame(self, frame: pd.DataFrame) -> None:
+        """Text as plain strings and NaN as null, so that every reader sees the same table."""
+        table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+        is_text = (pa.types.is_dictionary, pa.types.is_large_string, pa.types.is_null)
+        fields = [
+            field.with_type(pa.string()) if any(test(field.type) for test in is_text) else field
+            for field in table.schema
+        ]
+        self.write_table(table.cast(pa.schema(fields)))

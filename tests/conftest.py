@@ -39,6 +39,12 @@ def spark():
         yield SparkContext.getOrCreate()
 
 
+@pytest.fixture(autouse=True)
+def blank_figures(monkeypatch):
+    """Drawing takes most of a small run. The runs that fixtures of wider scope make have real figures."""
+    monkeypatch.setattr("coldstart.report.figures.draw_elsewhere", lambda specs: {f"{name}.svg": b"" for name in specs})
+
+
 @pytest.fixture
 def cli(spark, capsys):
     """Runs a command line in this process, checks its status, and returns all that it printed."""

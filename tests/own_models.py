@@ -54,6 +54,14 @@ class Unseeded(Constant):
         return Prediction(np.full(data.n_rows, float(weights["p"])))
 
 
+class ReportsGpu(Constant):
+    uses_gpu = True
+
+    def fit(self, train, rng):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").replace(",", " ").split()
+        return {"cards": np.array(float(len(visible))), "process": np.array(float(os.getpid()))}
+
+
 @dataclass(frozen=True)
 class Troubled(Constant):
     """Each fit takes one file from the folder `faults`, if there is any, and does as its name says."""

@@ -125,6 +125,12 @@ def test_gpus_are_asked_for_only_where_there_are_any(log, tmp_path):
         coldstart.run(log, tmp_path, ray={"memory_gb_per_fit": 100_000})
 
 
+def test_fits_share_cores_only_to_avoid_a_mostly_idle_last_turn():
+    from kt_ray.runner import extra_at_once
+
+    assert [extra_at_once(5, cores) for cores in (1, 2, 3, 4, 5, 8)] == [0, 1, 0, 1, 0, 0]
+
+
 def test_a_setting_that_a_run_could_not_record_is_refused(log, tmp_path):
     model = own_models.Constant()
     object.__setattr__(model, "secret", 1)

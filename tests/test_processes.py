@@ -26,7 +26,6 @@ from tests.helpers import (
     clean_environment,
     command,
     in_order,
-    manifest_of,
     times_written,
     write,
 )
@@ -135,19 +134,56 @@ def test_a_killed_ray_worker_is_retried_but_not_for_ever(spark, log, tmp_path):
         coldstart.run(log, tmp_path / "always", models=model, ray={"retries": 0})
 
 
-def test_a_full_disk_loses_nothing(cli, finished, log_file, tmp_path, monkeypatch):
-    writing = Location.writing
+def test_a_disk_that_fills_at_any_stage_loses_nothing(finished, log_file, tmp_path):
+    """A real file system, mounted where only this process sees it, grows until the same command gets through."""
+    script = """if True:
+        import contextlib, io, shutil, subprocess, sys
+        import pytest, coldstart
+        from coldstart.cli import run_command
+        log, disk, kept = sys.argv[1:]
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", disk], check=True)
+        with coldstart.session():
+            for kilobytes in (32, 320, 512, 1024, 16384):
+                subprocess.run(["mount", "-o", f"remount,size={kilobytes}k", disk], check=True)
+                with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(io.StringIO()):
+                    status = run_command(["run", log, "--out", disk, "--models", "pfa", "--set", "groups=school"])
+                print(status, *said.getvalue().splitlines()[-2:])
+                if status:
+                    with pytest.raises(coldstart.ColdstartError, match="not finished"):
+                        coldstart.load(disk)
+        shutil.copytree(disk, kept)
+    """
+    (tmp_path / "disk").mkdir()
+    private = (program("unshare"), "--map-root-user", "--mount")
+    *failures, last = command(
+        *private, sys.executable, "-c", script, log_file, tmp_path / "disk", tmp_path / "run"
+    ).stdout.splitlines()
+    stages = [re.fullmatch(r"1 (\w+): started Error: a disk is full.*", line) for line in failures]
+    assert [stage and stage[1] for stage in stages] == ["prepare", "fit", "evaluate", "report"], failures
+    assert last.startswith("0 ")
+    same_as_finished(coldstart.load(tmp_path / "run"), finished, "pfa")
+    pd.testing.assert_frame_equal(
+        coldstart.load(tmp_path / "run").metrics, finished.metrics.query("model == 'pfa'").reset_index(drop=True)
+    )
 
-    def full(location):
-        return open("/dev/full", "wb", buffering=0) if location.name == "differences.parquet" else writing(location)
 
-    arguments = ("run", log_file, "--out", tmp_path, "--models", "pfa", "--set", "groups=school")
-    with monkeypatch.context() as patch:
-        patch.setattr(Location, "writing", full)
-        assert "a disk is full" in cli(*arguments, status=1)
-    assert not manifest_of(tmp_path)["finished"]
-    assert "fit: reused" in cli(*arguments)
-    same_as_finished(coldstart.load(tmp_path), finished, "pfa")
+def test_a_fit_sees_only_the_gpu_that_it_was_given(log_file, tmp_path):
+    """Ray is told of two cards that are not there, which is enough to see what it shows each fit."""
+    script = """if True:
+        import functools, sys
+        from kt_ray import cluster
+        cluster.confine_to_loopback()
+        import ray, coldstart
+        from tests.own_models import ReportsGpu
+        ray.init = functools.partial(ray.init, num_gpus=2)
+        with coldstart.session():
+            for share in (1, 0):
+                run = coldstart.run(sys.argv[1], models={"own": ReportsGpu()}, folds=3, ray={"gpus_per_fit": share})
+                seen = run.parameters.pivot(index="fold", columns="parameter", values="value")
+                print(sorted(set(seen["cards"])), seen["process"].nunique() if share else "")
+    """
+    done = command(sys.executable, "-c", script, log_file, cwd=ROOT, TMPDIR=str(tmp_path))
+    assert done.stdout.splitlines() == ["[1.0] 3", "[0.0] "]
 
 
 def test_logs_and_runs_in_s3_and_no_secret_is_kept(cli, finished, log_file, tmp_path):

@@ -1,6 +1,7 @@
 """The run folder: reuse, refusal, and what bad commands leave behind."""
 
 import json
+import os
 import sys
 
 import pandas as pd
@@ -200,9 +201,11 @@ def test_heavy_libraries_are_imported_only_when_needed():
         from coldstart.cli import run_command
         assert run_command(["run", "--help"]) == 0 and run_command(["run", "x", "--set", "fodls=3"]) == 2
         assert not {"numpy", "pyspark", "ray"} & set(sys.modules)
-        import coldstart, coldstart.pipeline
-        coldstart.model("dkvmn")
-        assert not {"torch", "ray", "lightgbm"} & set(sys.modules)
+        from coldstart.catalog import BUILT_IN
+        assert all(run_command(["run", "x", "--set", f"{name}.nonsense=1"]) == 2 for name in BUILT_IN)
+        assert not {"numba", "scipy", "pandas", "pyspark"} & set(sys.modules)
+        import coldstart.pipeline
+        assert not {"torch", "ray", "lightgbm", "numba"} & set(sys.modules)
         print("light")
     """
     assert "light" in command(sys.executable, "-c", script).stdout
@@ -216,3 +219,13 @@ def test_a_later_stage_takes_no_earlier_setting_and_notices_a_lost_file(cli, cop
     )
     next(copy_of_run.glob("predictions/dkvmn*")).unlink()
     assert "--overwrite" in cli("evaluate", copy_of_run, status=2)
+
+
+def test_examples_are_copied_from_the_install_and_replace_nothing(tmp_path):
+    command(BIN / "coldstart", "examples", tmp_path)
+    for folder in ("conf", "examples", "jobs"):
+        assert contents(tmp_path / folder).keys() == {path.name for path in (ROOT / folder).iterdir() if path.is_file()}
+    assert os.access(tmp_path / "examples/nightly.sh", os.X_OK)
+    write(tmp_path / "jobs/run.py", "mine")
+    assert "is left alone" in command(BIN / "coldstart", "examples", tmp_path, status=2).stderr
+    assert (tmp_path / "jobs/run.py").read_text() == "mine"

@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-import pandas as pd
-import pyarrow as pa
-
 from coldstart import console
 from coldstart.run_state import RunState, digest
 from kt_core.errors import InputError
 from kt_core.run_folder import damaged
-from kt_core.storage import Location
 from kt_spark.evaluation.evaluate import evaluate as evaluate_predictions
 from kt_spark.session import reporting
-
-
-def write_frame(location: Location, frame: pd.DataFrame) -> None:
-    """Text as plain strings and NaN as null, so that every reader sees the same table."""
-    table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-    is_text = (pa.types.is_dictionary, pa.types.is_large_string, pa.types.is_null)
-    fields = [
-        field.with_type(pa.string()) if any(test(field.type) for test in is_text) else field for field in table.schema
-    ]
-    location.write_table(table.cast(pa.schema(fields)))
 
 
 def evaluate(state: RunState, again: bool = False) -> None:
@@ -49,7 +35,7 @@ def evaluate(state: RunState, again: bool = False) -> None:
             )
         state.discard_results()
         for name, table in tables.items():
-            write_frame(folder.table(name), table)
+            folder.table(name).write_frame(table)
         state.manifest["stages"]["evaluate"] = {
             "id": identity,
             "tables": list(tables),

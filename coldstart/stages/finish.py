@@ -8,10 +8,10 @@ from typing import Any
 
 from coldstart import console, gates
 from coldstart.compare import changes_between
+from coldstart.report.prometheus import prometheus
 from coldstart.report.publish import write_report
 from coldstart.results import Results
 from coldstart.run_state import REPORT_FILES, RunState, digest
-from coldstart.stages.evaluate import write_frame
 from coldstart.stages.fit import read_census
 from coldstart.window import span
 from kt_core.errors import EmptyWindowError, SettingsError, suggest
@@ -39,7 +39,7 @@ def finish(state: RunState, again: bool = False) -> None:
         state.reopen("report")
         folder.table("changes").remove()
         if changes is not None:
-            write_frame(folder.table("changes"), changes)
+            folder.table("changes").write_frame(changes)
         state.manifest["depends_on"] = [
             run.manifest["stages"]["prepare"]["id"] for run in (state.source, baseline) if run
         ]
@@ -60,7 +60,7 @@ def finish_empty(state: RunState, error: EmptyWindowError) -> None:
 def _publish(state: RunState, results: Results, verdicts: dict[str, Any]) -> None:
     state.manifest["status"] = verdicts["status"]
     (state.folder.root / "gates.json").write_json(verdicts)
-    (state.folder.root / "gates.prom").write_text(gates.prometheus(verdicts, results))
+    (state.folder.root / "gates.prom").write_text(prometheus(verdicts, results))
     write_report(results)
 
 

@@ -71,3 +71,9 @@ def validation_score(correct: NDArray[np.int8], p: NDArray[Any]) -> float:
         return -float(np.mean((correct - p) ** 2))
     twice_concordant = np.searchsorted(wrong, right, "left") + np.searchsorted(wrong, right, "right")
     return float(twice_concordant.mean() / (2 * wrong.size))
+
+
+def sigmoid(logit: NDArray[Any]) -> NDArray[np.float64]:
+    from scipy.special import expit  # Too slow to import for checking settings.
+
+    return np.asarray(expit(logit))

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
-from scipy.special import expit
 
-from kt_ray.models.base import Model, Prediction, Weights, require_positive
+from kt_ray.models.base import Model, Prediction, Weights, require_positive, sigmoid
 from kt_ray.models.histories import Histories
 
 
@@ -41,7 +39,7 @@ class BestLR(Model):
             weights = scaled * scale
             logit = features @ weights
             value = np.logaddexp(0, logit).sum() - logit @ train.correct + self.ridge / 2 * weights @ weights
-            return value, scale * (features.T @ (expit(logit) - train.correct) + self.ridge * weights)
+            return value, scale * (features.T @ (sigmoid(logit) - train.correct) + self.ridge * weights)
 
         found = minimize(
             loss, np.zeros(scale.size), jac=True, method="L-BFGS-B", options={"ftol": 1e-7, "maxiter": 300}
@@ -49,9 +47,11 @@ class BestLR(Model):
         return {"weights": found.x * scale}
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        return Prediction(expit(self._features(data) @ weights["weights"]))
+        return Prediction(sigmoid(self._features(data) @ weights["weights"]))
 
-    def _features(self, data: Histories) -> sparse.csr_array:
+    def _features(self, data: Histories) -> Any:
+        from scipy import sparse
+
         apart, rows = data.by_skill()
         own = np.ones((data.n_rows, 3))
         own[rows, 1:] = _log_counts(apart)

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 import numpy as np
-from scipy.special import expit
 
-from kt_ray.models import boost_features
-from kt_ray.models.base import Model, Prediction, Weights, require_positive
+from kt_ray.models.base import Model, Prediction, Weights, require_positive, sigmoid
 from kt_ray.models.histories import Histories
 
 # Training students are dealt into this many parts. Each part's features use only the others' answers.
@@ -37,6 +35,8 @@ class Boost(Model):
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
         import lightgbm
 
+        from kt_ray.models import boost_features
+
         part = rng.permutation(train.n_students) % _PARTS
         tables, features = boost_features.learn(train, part, _PARTS)
         options = {
@@ -61,6 +61,8 @@ class Boost(Model):
     def predict(self, weights: Weights, data: Histories) -> Prediction:
         import lightgbm
 
+        from kt_ray.models import boost_features
+
         features = boost_features.features(weights, data)
         trees = lightgbm.Booster(model_str=weights["trees"].tobytes().decode())
-        return Prediction(expit(features[:, 0] + trees.predict(features, raw_score=True, num_threads=1)))
+        return Prediction(sigmoid(features[:, 0] + trees.predict(features, raw_score=True, num_threads=1)))

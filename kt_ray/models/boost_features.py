@@ -60,14 +60,15 @@ def learn(train: Histories, part: Array, n_parts: int) -> tuple[Weights, Array]:
     skill_ease = logit((rights + 5 * (rights.sum() + 1) / (rows.sum() + 2)) / (rows + 5))
     rating = _ELO.ratings(train, skill_ease[train.skill]).sum(axis=1)
     p = expit(skill_ease[train.skill] + rating)
-    shared = {"skill_ease": skill_ease}
+    skill_rank = np.argsort(np.argsort(-rows, kind="stable"))
+    shared = {"skill_ease": skill_ease, "skill_rank": skill_rank, "skill_rows": rows}
     index = {}
     for name, key in context.keys.items():
         shared[f"{name}.keys"], index[name] = np.unique(key, return_inverse=True)
     row_part = part[train.student()]
 
     def tables(keep: Array) -> Weights:
-        return shared | _tables(train, context, index, np.flatnonzero(keep), p, rating)
+        return shared | _tables(train, context, index, np.flatnonzero(keep), p, rating, skill_rank)
 
     result = None
     for k in np.unique(part):
@@ -80,7 +81,13 @@ def learn(train: Histories, part: Array, n_parts: int) -> tuple[Weights, Array]:
 
 
 def _tables(
-    train: Histories, context: _Context, index: dict[str, Array], rows: Array, p: Array, rating: Array
+    train: Histories,
+    context: _Context,
+    index: dict[str, Array],
+    rows: Array,
+    p: Array,
+    rating: Array,
+    skill_rank: Array,
 ) -> Weights:
     n_items, item = train.items.size + 1, context.item[rows]
     surprise, certainty = train.correct[rows] - p[rows], (p * (1 - p))[rows]
@@ -106,19 +113,18 @@ def _tables(
     traits = (context.after[rows] == 3, context.after[rows] == 4, np.log1p(context.practice[rows]), rating[rows])
     described = [ease, slope / (bend + 0.5), *nearby, count, *(by_item(trait) / (count + 0.5) for trait in traits)]
     described.append(by_item(residual * rating[rows]) / (bend + 5))  # How well the item tells students apart.
-    tables = {"item": np.stack(described, axis=1), "related": _related(train, rows, residual)}
+    tables = {
+        "item": np.stack(described, axis=1),
+        "related": _related(train, rows, residual, skill_rank[train.skill[rows]]),
+    }
     for name, key in index.items():
         sums = [np.bincount(key[rows], values, key.max() + 1) for values in (residual, certainty)]
         tables[name] = np.stack([sums[0] / (sums[1] + 3), sums[1]], axis=1)
-    popular = np.bincount(train.skill, minlength=train.skills.size)
-    return tables | {"skill_rank": np.argsort(np.argsort(-popular, kind="stable")), "skill_rows": popular}
+    return tables
 
 
-def _related(train: Histories, rows: Array, residual: Array) -> Array:
+def _related(train: Histories, rows: Array, residual: Array, rank: Array) -> Array:
     """For the most practised skills: how far a student's luck on one carries to another."""
-    rank = np.argsort(np.argsort(-np.bincount(train.skill, minlength=train.skills.size), kind="stable"))[
-        train.skill[rows]
-    ]
     top = rank < MAX_RELATED
     cells, shape = (train.student()[rows][top], rank[top]), (train.n_students, min(MAX_RELATED, train.skills.size))
     sums, counts = (sparse.csr_array((values, cells), shape) for values in (residual[top], np.ones(top.sum())))

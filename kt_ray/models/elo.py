@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
 
 from kt_core.kernel import kernel
-from kt_ray.models.base import Model, Prediction, Weights, require_positive
+from kt_ray.models.base import Model, Prediction, Weights, require_positive, sigmoid
 from kt_ray.models.histories import Histories
 
 Floats = NDArray[np.float64]
@@ -48,7 +47,7 @@ class Elo(Model):
                 ("skill_ease", train.skill, 1.0),
                 ("item_ease", train.item + 1, self.item_ridge),
             ):
-                p, ease = expit(_ease(weights, train) + rating), weights[name]
+                p, ease = sigmoid(_ease(weights, train) + rating), weights[name]
                 slope = np.bincount(index, train.correct - p, ease.size) - ridge * ease
                 ease += np.clip(slope / (np.bincount(index, p * (1 - p), ease.size) + ridge), -1, 1)
             weights["item_ease"][0] = 0  # Stands for no item, or an unknown one.
@@ -56,7 +55,7 @@ class Elo(Model):
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
         ease = _ease(weights, data)
-        return Prediction(expit(ease + self.ratings(data, ease).sum(axis=1)))
+        return Prediction(sigmoid(ease + self.ratings(data, ease).sum(axis=1)))
 
 
 def _ease(weights: Weights, data: Histories) -> Floats:

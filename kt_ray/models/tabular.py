@@ -40,5 +40,9 @@ def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, N
 
 
 def _codes(column: pa.ChunkedArray) -> tuple[NDArray[np.int32], NDArray[np.object_]]:
-    names = pc.unique(column).drop_null().sort()
-    return pc.index_in(column, names).fill_null(UNKNOWN).to_numpy(), names.to_numpy(zero_copy_only=False)
+    """Codes that sort as the names do."""
+    encoded = column.combine_chunks().dictionary_encode()
+    order = pc.sort_indices(encoded.dictionary).to_numpy()
+    code = np.full(order.size + 1, UNKNOWN, np.int32)
+    code[order] = np.arange(order.size)
+    return code[np.asarray(encoded.indices.fill_null(UNKNOWN))], np.asarray(encoded.dictionary.take(order))
