@@ -56,7 +56,7 @@ def changes_between(before: Results, after: Results, engines: Engines) -> pd.Dat
     if _can_pair(before, after):
         sides = (before.folder.predictions, after.folder.predictions)
         changes = paired.changes(engines.spark(), *sides, models, after.evaluation)
-        changes = changes.astype(dict.fromkeys([*FIGURE, "note"], "str"))
+        changes = changes.astype(dict.fromkeys([*FIGURE, "note"], object))
     else:
         changes = both[FIGURE].assign(
             value=both["value_after"] - both["value_before"],

@@ -106,7 +106,7 @@ def tabulate(
 
     subject, row, metric = np.indices(value.shape, dtype=np.int32).reshape(3, -1)
     names = {"model": [m for m, _ in subjects]} | ({"baseline": [b for _, b in subjects]} if between_models else {})
-    text = {name: pd.Categorical(labels[name].astype("str")).take(row) for name in labels.columns.drop("row")}
+    text = {name: pd.Categorical(labels[name].astype("string")).take(row) for name in labels.columns.drop("row")}
     notes = [intervals.UNDEFINED, intervals.FEW_STUDENTS, intervals.FEW_OF_ONE_ANSWER]
     return pd.DataFrame(
         {
