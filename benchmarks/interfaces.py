@@ -1,6 +1,6 @@
 """Seconds for every command, model and format, on a small and a large simulated log. Prints Markdown tables.
 
-python -m benchmarks.interfaces [commands] [models] [formats] [--sizes 50000 2000000]
+python -m benchmarks.interfaces [commands] [models] [formats] [--sizes 50000 1000000]
 """
 
 import argparse
@@ -99,7 +99,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (commands, models, formats)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--sizes", type=int, nargs="+", default=[50_000, 2_000_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[50_000, 1_000_000])
     arguments = parser.parse_args()
 
     def columns(part: str) -> Iterator[dict[str, float]]:

@@ -7,6 +7,7 @@ import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class Container(ABC):
         """These columns of the header, for every row."""
 
 
+@lru_cache(maxsize=4096)  # A log of many small files repeats its header.
 def normalised(column: str) -> str:
     """Headers match whatever their case, spaces, underscores and hyphens."""
     return re.sub(r"[\s_\-\ufeff]+", "", column).casefold()
