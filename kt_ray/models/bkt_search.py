@@ -39,7 +39,7 @@ _SEED_LEVELS = (
 )
 _GRID_STEP = 0.01
 _MAX_STEPS = 200
-_TOLERANCE = 1e-9  # A descent ends when a step gains less than this share of the loss.
+_TOLERANCE = 1e-8  # A descent ends when a step gains less than this share of the loss.
 _SAME_BASIN = 0.02  # A descent that comes this near the best one, in every parameter, is given up.
 _TINY_TREE = 32  # But not with so little data, where descents that meet can still part.
 _FINALISTS = 8 * LANES

@@ -162,7 +162,7 @@ def derivatives(
         weight = 1 / (p * (1 - p)) if likelihood else zero + 2
         slope, bend = weight * ((wrongs + rights) * p - rights), weight * (wrongs + rights)
         for i in range(N_PARAMETERS):
-            store(state, target + i * LANES, du[i])
+            store(state, target + i * LANES, du[i] if of_forget or i != FORGET else zero)
         # A call for each row, so that every index is a constant and `dp` stays in registers.
         _add_row(gradient, curvature, PRIOR, dp, slope, bend)
         _add_row(gradient, curvature, LEARN, dp, slope, bend)

@@ -21,7 +21,9 @@ def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, N
     skill, skills = _codes(responses["skill"])
     position = responses["position"].to_numpy().astype(np.int32)
     owner = (skill.astype(np.int64) << 32 | student) if per_skill else student
-    rows = np.lexsort((position, owner) if per_skill else (skill, owner.astype(np.int64) << 32 | position))
+    # The narrower the type, the quicker NumPy sorts it.
+    keys = (student.astype(np.int64) << 32 | position, skill.astype(np.min_scalar_type(skills.size)))
+    rows = np.lexsort(keys if per_skill else keys[::-1])
     absent = pa.chunked_array([pa.nulls(len(responses))])
     present = responses.column_names
     item, items = _codes((responses["item"] if "item" in present else absent).cast(pa.string()))
