@@ -35,6 +35,10 @@ class _Deferred:
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled(*arguments)
 
+    def __reduce__(self) -> str:
+        """Sent to a worker by name, as any function of a module is."""
+        return str(self._function.__qualname__)
+
     def __getattr__(self, name: str) -> Any:
         """numba asks for these when one kernel calls another."""
         if name not in ("_numba_type_", "targetoptions", "py_func"):
