@@ -100,10 +100,12 @@ def examine(context: SparkContext, system: str, source: Source, study: Study) ->
 
 def _with_references(context: SparkContext, source: Source) -> Source:
     reader = source.reader
-    find = reader.layout.format.references
-    if find is None:
+    if reader.layout.format.references is None:
         return source
-    found = source.collect(context, lambda batches: (pa.table(find(reader.by_role(b))).drop_null() for b in batches))
+    roles, find = reader.layout.format.references
+    found = source.narrowed(roles).collect(
+        context, lambda batches: (pa.table(find(reader.by_role(batch))).drop_null() for batch in batches)
+    )
     if not found:
         return source
     table = pa.concat_tables(found)
@@ -116,9 +118,8 @@ def _active_students(context: SparkContext, source: Source, study: Study) -> Has
     if not study.frozen or study.since is None:
         return None
     reader = source.reader
-    if reader.layout.format.derive is None and source.frame is None:  # Then no other column bears on these two.
-        columns = {role: reader.decoder.columns[role] for role in ("student", "timestamp")}
-        source = replace(source, reader=replace(reader, decoder=replace(reader.decoder, columns=columns)))
+    if reader.layout.format.derive is None:  # Then no other column bears on these two.
+        source = source.narrowed(("student", "timestamp"))
 
     def in_window(batches: Iterator[pa.RecordBatch]) -> Iterator[Hashes]:
         for log in reader.derived(batches):

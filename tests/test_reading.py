@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from kt_core.errors import ColdstartError
 from kt_core.hashing import hash_text
-from kt_spark.reading import pieces
+from kt_spark.reading import json_records, pieces
 from kt_spark.reading.times import Clock, parse_times
 from tests.helpers import HEADER, prepare, write
 
@@ -371,3 +371,35 @@ def test_a_large_csv_read_in_parts_equals_it_read_whole(log, tmp_path, monkeypat
     pd.testing.assert_frame_equal(cut, whole)
     assert own["rows"] == manifest["rows"] == {"read": 3003, "kept": 3000, "dropped": {"bad_row": 2, "blank_row": 1}}
     assert sorted(pd.read_parquet(tmp_path / "cut/quarantine")["row"]) == [2503, 2504]
+
+
+@pytest.mark.parametrize(
+    ("odd_line", "is_cut"),
+    [("", True), ('{"statements": [{}, {}]}', False), (" [{}, {}]", False)],
+    ids=["blank", "page", "list"],
+)
+def test_large_json_lines_read_in_parts_equal_them_read_whole(log, tmp_path, monkeypatch, odd_line, is_cut):
+    rows = log[:3000].replace({"skill": {"skill 1": 'é "b'}}).drop(columns=["timestamp", "order"])
+    rows.loc[1000:, "item_id"] = None  # Later parts lack a key.
+    lines = [json.dumps(row.dropna().to_dict(), ensure_ascii=False) for _, row in rows.iterrows()]
+    lines[2500:2500] = ['{"student_id": 1} and more', "{", odd_line]
+    path = write(tmp_path / "log.jsonl", "\r\n".join(["", *lines]).encode("utf-8-sig"))
+    options = {"on_bad_rows": "quarantine", "columns": {"order": "@row"}}
+    whole, manifest = prepare(path, out=tmp_path / "whole", **options)
+    monkeypatch.setattr(pieces, "BYTES_PER_PIECE", 10_000)
+    with mock.patch.object(pieces, "dealt", wraps=pieces.dealt) as dealt:
+        cut, own = prepare(path, out=tmp_path / "cut", **options)
+    assert (len(dealt.call_args.args[1]) > 5) == is_cut
+    pd.testing.assert_frame_equal(cut, whole)
+    assert own["rows"] == manifest["rows"] and len(cut) == 3000
+    assert sorted(pd.read_parquet(tmp_path / "cut/quarantine")["row"]) == [2502, 2503]
+
+
+def test_a_json_document_past_the_limit_is_refused_but_json_lines_are_not(log, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_records, "MAX_DOCUMENT_CHARACTERS", 5000)
+    for name, options in {"flat": {}, "indented": {"indent": 1}, "lines": {"lines": True}}.items():
+        log[:200].to_json(tmp_path / name, orient="records", date_format="iso", **options)
+    for name in ("flat", "indented"):
+        with pytest.raises(ColdstartError, match="over 5,000 characters.*JSON Lines"):
+            prepare(tmp_path / name)
+    assert len(prepare(tmp_path / "lines")[0]) == 200

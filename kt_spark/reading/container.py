@@ -6,7 +6,7 @@ import codecs
 import io
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,9 +30,14 @@ class Share(NamedTuple):
 
     k: int = 0
     n: int = 1
-    # For text: where the part lies, and how many lines come before it.
+    # For text: where the part lies, how many lines come before it, and the whole file's columns.
     span: range | None = None
     lines_before: int = 0
+    header: Sequence[str] = ()
+
+
+# Whether each of some lines is one row. It is given their bytes, and where the line breaks are.
+LineTest = Callable[[bytes, NDArray[np.int64]], bool]
 
 
 class Container(ABC):
@@ -46,6 +51,10 @@ class Container(ABC):
     def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
         """These columns of the header, for every row."""
 
+    def line_test(self) -> LineTest | None:
+        """For a kind of file that can be cut between lines."""
+        return None
+
 
 @lru_cache(maxsize=4096)  # A log of many small files repeats its header.
 def normalised(column: str) -> str:
@@ -53,7 +62,9 @@ def normalised(column: str) -> str:
     return re.sub(r"[\s_\-\ufeff]+", "", column).casefold()
 
 
-def open_bytes(location: Location) -> pa.NativeFile:
+def open_bytes(location: Location, span: range | None = None) -> pa.NativeFile:
+    if span is not None:
+        return pa.BufferReader(read_span(location, span))
     return location.filesystem.open_input_stream(location.path, compression="detect")
 
 
@@ -62,6 +73,6 @@ def read_span(location: Location, span: range) -> bytes:
         return bytes(file.read_at(len(span), span.start))
 
 
-def open_text(location: Location, encoding: str) -> io.TextIOWrapper:
+def open_text(location: Location, encoding: str, span: range | None = None) -> io.TextIOWrapper:
     with_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    return io.TextIOWrapper(open_bytes(location), encoding=with_mark, newline="")
+    return io.TextIOWrapper(open_bytes(location, span), encoding=with_mark, newline="")

@@ -85,7 +85,7 @@ def open_container(piece: Piece, wanted: Wanted, encoding: str | None) -> tuple[
     if not head.strip():
         raise InputError(f"{location} is empty. Export it again, or leave it out.")
     if re.match(r'\s*(\[\s*[{\]]|\{\s*")', head):
-        return Json(location, text_encoding), encoding
+        return Json(location, text_encoding, piece.share), encoding
     container = Stanzas.recognise(location, head, text_encoding) or Delimited(
         location, head, wanted.count_known, piece.share
     )

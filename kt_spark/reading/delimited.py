@@ -9,22 +9,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from kt_core.errors import InputError
 from kt_core.storage import Location
-from kt_spark.reading.container import (
-    ENCODING_ADVICE,
-    Batch,
-    Container,
-    Share,
-    open_bytes,
-    open_text,
-    read_span,
-)
+from kt_spark.reading.container import ENCODING_ADVICE, Batch, Container, LineTest, Share, open_bytes, open_text
 
 MAX_ROW_BYTES = 8 << 20
 _SEPARATORS = ",\t;|"
-MAX_TITLE_LINES = 30
+_MAX_TITLE_LINES = 30
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -38,9 +31,9 @@ class Delimited(Container):
 
     def __init__(self, location: Location, head: str, known: Callable[[list[str]], int], share: Share) -> None:
         self.location, self.share = location, share
-        lines = re.split(r"\r\n|\r|\n", head, maxsplit=MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1]
+        lines = re.split(r"\r\n|\r|\n", head, maxsplit=_MAX_TITLE_LINES + 1)[: _MAX_TITLE_LINES + 1]
         best = (-1, 0)
-        for number, line in enumerate(lines[:MAX_TITLE_LINES]):
+        for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
             for separator in [mark for mark in _SEPARATORS if mark in line] or [","]:
                 fields = _split(line, separator)
                 if (score := (known(fields), len(fields) > 1)) > best:
@@ -49,14 +42,17 @@ class Delimited(Container):
                 break
         self.example = _split("".join(lines[self.header_line : self.header_line + 1]), self.separator)
 
+    def line_test(self) -> LineTest:
+        return _has_a_row_a_line
+
     def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
         names = [str(index) for index in range(len(self.header))]
         misfits: list[pyarrow.csv.InvalidRow] = []
-        span, lines_before = self.share.span, self.share.lines_before
+        lines_before = self.share.lines_before
         title_lines = 0 if lines_before else self.header_line - 1
         # Rows are read as bytes, so that text in a column we do not use can be in any encoding.
         reader = pyarrow.csv.open_csv(
-            open_bytes(self.location) if span is None else pa.BufferReader(read_span(self.location, span)),
+            open_bytes(self.location, self.share.span),
             pyarrow.csv.ReadOptions(
                 use_threads=False,
                 block_size=MAX_ROW_BYTES,
@@ -129,6 +125,12 @@ class Delimited(Container):
                     f"{self.location}, line {last_good + 1}: a quote is not closed where it should be ({error}). "
                     'Close it, and write a quote inside a quoted value as "".'
                 ) from None
+
+
+def _has_a_row_a_line(text: bytes, breaks: NDArray[np.int64]) -> bool:
+    quotes = np.flatnonzero(np.frombuffer(text, np.uint8) == ord('"'))
+    has_quoted_break = (np.searchsorted(quotes, breaks) % 2).any()
+    return breaks.size > _MAX_TITLE_LINES and not has_quoted_break  # So the header is in the first part.
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -50,8 +50,8 @@ class Format:
     looks_like: tuple[str, str] | None = None
     # Skills are in columns named `KC (model)`, of which `skill_model` chooses one.
     has_skill_models: bool = False
-    # For rows that refer to others: a first pass, whose keys and values `derive` gets as `references`.
-    references: Callable[[Columns], Columns] | None = None
+    # For rows that refer to others: a first pass over these roles, whose result `derive` gets as `references`.
+    references: tuple[tuple[str, ...], Callable[[Columns], Columns]] | None = None
     # Added to the message when no column gives the skill.
     skill_advice: str = ""
 
@@ -235,7 +235,7 @@ FORMATS = (
         },
         {"retries": "first_ever"},
         rules.xapi,
-        references=rules.xapi_references,
+        references=(("verb", "correct", "item", "part_of"), rules.xapi_references),
         skill_advice="xAPI has no field for the skill: choose parent, grouping, category, object.id or an extension. ",
     ),
     _sequence_format("dkvmn", rules.anonymous_sequences),

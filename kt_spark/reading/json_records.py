@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any
+from functools import cached_property
+from itertools import chain, islice, repeat
+from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from kt_core.errors import InputError
 from kt_core.storage import Location
-from kt_spark.reading.container import Batch, Container, normalised, open_text
+from kt_spark.reading.container import Batch, Container, LineTest, Share, normalised, open_text
 
 LIST_SEPARATOR = "~~"
+MAX_DOCUMENT_CHARACTERS = 500_000_000  # Parsed, it takes several times as many bytes.
 _RECORDS_IN_HEADER = 10_000
-_RECORDS_PER_BATCH = 2_000  # Few enough to stay in the processor's cache.
+_RECORDS_PER_BATCH = 500  # Few enough to stay in the processor's cache.
 _ACCOUNT = ("actor.account.homePage", "actor.account.name")
 # The things that xAPI lets writers put in several ways. Each is a column, with the first of these that is there.
 _OF_STATEMENTS = {
@@ -41,18 +45,30 @@ class Json(Container):
 
     row_word = "record"
 
-    def __init__(self, location: Location, encoding: str) -> None:
-        self.location = location
-        records = filter(_is_object, islice(self._values(encoding), _RECORDS_IN_HEADER))
-        names = dict.fromkeys(chain.from_iterable(map(_names, records)))
+    def __init__(self, location: Location, encoding: str, share: Share) -> None:
+        self.location, self.encoding, self.share = location, encoding, share
+        self._unread = self._values()
+
+    @cached_property
+    def _first_values(self) -> list[Any]:
+        return [] if self.share.header else list(islice(self._unread, _RECORDS_IN_HEADER))
+
+    @cached_property
+    def header(self) -> list[str]:  # type: ignore[override]
+        names = dict.fromkeys(chain(self.share.header, *map(_names, filter(_is_object, self._first_values))))
         has_statements = "verb.id" in names and any(name.partition(".")[0] == "actor" for name in names)
-        self._sources = _OF_STATEMENTS if has_statements else {}
-        self.header = list({normalised(name): name for name in (*self._sources, *names)}.values())
+        return list({normalised(name): name for name in (*(_OF_STATEMENTS if has_statements else ()), *names)}.values())
+
+    def line_test(self) -> LineTest | None:
+        with open_text(self.location, self.encoding) as text:
+            return _has_a_record_a_line if _is_in_braces(_opening_lines(text)[-1]) else None
 
     def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
-        sources = [(self.header[i], *self._sources.get(self.header[i], ())) for i in columns]
-        wanted = {normalised(name) for name in chain(*sources, _ACCOUNT if self._sources else ())}
-        values, row = self._values(encoding), 1
+        """JSON is Unicode, whatever encoding a format's CSV files have."""
+        sources = [(self.header[i], *_OF_STATEMENTS.get(self.header[i], ())) for i in columns]
+        wanted = {normalised(name) for name in chain(*sources)}
+        wanted |= {normalised(name) for name in _ACCOUNT if "xapi.account" in wanted}
+        values, row = chain(self._first_values, self._unread), 1 + self.share.lines_before
         while some := list(islice(values, _RECORDS_PER_BATCH)):
             found = dict.fromkeys(wanted, pa.nulls(len(some), pa.string()))
             for name, column in _columns(some, wanted):
@@ -67,27 +83,58 @@ class Json(Container):
             )
             row += len(some)
 
-    def _values(self, encoding: str) -> Iterator[Any]:
-        with open_text(self.location, encoding) as text:
-            first = next((line for line in text if line.strip()), "")
-            lines = chain([first], text)
-            is_lines = first.lstrip().startswith("{") and first.rstrip().endswith("}")
-            for document in map(_parse_line, lines) if is_lines else [self._parse_whole("".join(lines))]:
-                statements = document.get("statements") if isinstance(document, dict) else document
-                yield from statements if isinstance(statements, list) else [document]
+    def _values(self) -> Iterator[Any]:
+        for document in self._documents():
+            statements = document.get("statements") if type(document) is dict else document
+            if type(statements) is list:
+                yield from statements
+            else:
+                yield document
+
+    def _documents(self) -> Iterator[Any]:
+        with open_text(self.location, self.encoding, self.share.span) as text:
+            lines = _opening_lines(text)
+            if self.share.span or _is_in_braces(lines[-1]):
+                yield from map(_parse_line, chain(lines, text))
+            else:
+                yield self._parse_whole("".join([*lines, text.read(MAX_DOCUMENT_CHARACTERS + 1)]))
 
     def _parse_whole(self, text: str) -> Any:
+        if len(text) > MAX_DOCUMENT_CHARACTERS:
+            raise InputError(
+                f"{self.location} is one JSON document of over {MAX_DOCUMENT_CHARACTERS:,} characters, the limit. "
+                "Save it as JSON Lines, with a record on each line."
+            )
         try:
             return _DECODER.decode(text)
         except json.JSONDecodeError as error:
             raise InputError(f"{self.location} is not valid JSON: {error}. Mend it, or export it again.") from None
 
 
+def _opening_lines(text: TextIO) -> list[str]:
+    """Up to the first that is not blank."""
+    lines: list[str] = []
+    while not lines or lines[-1].isspace():
+        lines.append(text.readline(MAX_DOCUMENT_CHARACTERS + 1))
+    return lines
+
+
+def _is_in_braces(line: str) -> bool:
+    return line.lstrip().startswith("{") and line.rstrip().endswith("}")
+
+
+def _has_a_record_a_line(text: bytes, _: NDArray[np.int64]) -> bool:
+    """A line may also be a list of records, or a page of statements."""
+    return b'"statements"' not in text and not re.search(rb"\n\s*\[", b"\n" + text)
+
+
 def _parse_line(line: str) -> Any:
+    line = line.strip()
     try:
-        return _DECODER.decode(line) if line.strip() else None
+        value, end = _DECODER.raw_decode(line)
     except json.JSONDecodeError:
-        return line.strip()
+        return line or None
+    return value if end == len(line) else line
 
 
 def _is_object(value: Any) -> bool:
@@ -108,11 +155,11 @@ def _names(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
 def _columns(values: list[Any], wanted: set[str], prefix: str = "") -> Iterator[tuple[str, pa.Array]]:
     """The wanted columns of these records, by normalised name. Going key by key leaves the rest untouched."""
     records = [value if type(value) is dict else {} for value in values]
-    for key in dict.fromkeys(chain.from_iterable(records)):
+    for key in sorted(set().union(*records)):
         name = prefix + normalised(key)
         has_inner = any(one.startswith(f"{name}.") for one in wanted)
         if name in wanted or has_inner:
-            inner = [record.get(key) for record in records]
+            inner = list(map(dict.get, records, repeat(key)))
             if has_inner:
                 yield from _columns(inner, wanted, f"{name}.")
             if name in wanted:
@@ -120,7 +167,7 @@ def _columns(values: list[Any], wanted: set[str], prefix: str = "") -> Iterator[
 
 
 def _text(value: Any) -> str | None:
-    if isinstance(value, list):
-        parts = (part.get("id") if _is_object(part) else part for part in value)
-        return LIST_SEPARATOR.join(str(part) for part in parts if part is not None)
-    return str(value).lower() if isinstance(value, bool) else None
+    if type(value) is list:
+        parts = [part.get("id") if type(part) is dict else part for part in value]
+        return LIST_SEPARATOR.join([str(part) for part in parts if part is not None])
+    return "true" if value is True else "false" if value is False else None

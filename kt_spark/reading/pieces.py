@@ -1,4 +1,4 @@
-"""Dealing a log's files among tasks. Large Parquet files are cut between row groups, and large CSV between lines."""
+"""Dealing a log's files among tasks. Large Parquet files are cut between row groups, and text between lines."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ import numpy as np
 from pyspark import RDD, SparkContext
 
 from kt_spark.exchange import dealt
-from kt_spark.reading.container import Share, read_span
+from kt_spark.reading.container import LineTest, Share, read_span
 from kt_spark.reading.decode import Decoder, Piece, explained, open_container
-from kt_spark.reading.delimited import MAX_TITLE_LINES, Delimited
 from kt_spark.reading.files import LogFile
 
 BYTES_PER_PIECE = 8 << 20
@@ -32,28 +31,36 @@ def pieces_of(context: SparkContext, files: list[LogFile], decoder: Decoder) -> 
 
 
 def _text_shares(context: SparkContext, files: list[LogFile], decoder: Decoder) -> dict[int, list[Share]]:
-    """For each large CSV file whose lines are its rows. They are counted first, so that they keep their numbers."""
-    counts = {number: file.size // BYTES_PER_PIECE for number, file in enumerate(files)}
-    counts = {number: n for number, n in counts.items() if n > 1 and _is_plain_csv(files[number], decoder)}
-    if not counts:
+    """For each large file whose lines are its rows. They are counted first, so that they keep their numbers."""
+    cuts = {number: cut for number, file in enumerate(files) if (cut := _cut_of(file, decoder))}
+    if not cuts:
         return {}
-    parts = [(files[number], k, n) for number, n in counts.items() for k in range(n)]
+    parts = [(files[number], cut.test, k, cut.n) for number, cut in cuts.items() for k in range(cut.n)]
     tasks = context.parallelize(parts, min(len(parts), context.defaultParallelism))
     found, shares = iter(tasks.map(lambda part: _lines(*part)).collect()), {}
-    for number, n in counts.items():
-        own = [next(found) for _ in range(n)]
+    for number, cut in cuts.items():
+        own = [next(found) for _ in range(cut.n)]
         if all(lines.are_rows for lines in own):
             before = [0, *accumulate(lines.breaks for lines in own)]
-            shares[number] = [Share(k, n, lines.span, before[k]) for k, lines in enumerate(own)]
+            shares[number] = [Share(k, cut.n, lines.span, before[k], cut.header) for k, lines in enumerate(own)]
     return shares
 
 
-def _is_plain_csv(file: LogFile, decoder: Decoder) -> bool:
-    if file.is_compressed:
-        return False
+class _Cut(NamedTuple):
+    n: int
+    test: LineTest
+    header: list[str]
+
+
+def _cut_of(file: LogFile, decoder: Decoder) -> _Cut | None:
+    n = file.size // BYTES_PER_PIECE
+    if n < 2 or file.is_compressed:
+        return None
     with explained(file.location):
         container, encoding = open_container(Piece(0, file), decoder.wanted, decoder.stated_encoding)
-    return isinstance(container, Delimited) and '"\n'.encode(encoding or decoder.default_encoding) == b'"\n'
+        is_like_ascii = '"\n'.encode(encoding or decoder.default_encoding) == b'"\n'
+        test = container.line_test()
+        return _Cut(n, test, container.header) if test and is_like_ascii else None
 
 
 class _Lines(NamedTuple):
@@ -62,15 +69,14 @@ class _Lines(NamedTuple):
     are_rows: bool
 
 
-def _lines(file: LogFile, k: int, n: int) -> _Lines:
+def _lines(file: LogFile, test: LineTest, k: int, n: int) -> _Lines:
     """The k-th of n parts, with each end moved on to the start of a line."""
     first, last = (file.size * i // n for i in (k, k + 1))
     content = read_span(file.location, range(first, min(last + _FARTHEST_LINE_END, file.size)))
     start = content.find(b"\n") + 1 if k else 0
     end = content.find(b"\n", last - first) + 1 if k + 1 < n else len(content)
-    text = np.frombuffer(content, np.uint8)[start:end]
-    breaks, quotes, returns = (np.flatnonzero(text == mark) for mark in b'\n"\r')
-    has_quoted_break = (np.searchsorted(quotes, breaks) % 2).any()
+    text = content[start:end]
+    breaks, returns = (np.flatnonzero(np.frombuffer(text, np.uint8) == mark) for mark in b"\n\r")
     has_lone_return = not np.isin(returns + 1, breaks).all()
-    is_cut = breaks.size > MAX_TITLE_LINES  # So the header is in the first part.
-    return _Lines(range(first + start, first + end), breaks.size, is_cut and not (has_quoted_break or has_lone_return))
+    are_rows = breaks.size > 0 and not has_lone_return and test(text, breaks)
+    return _Lines(range(first + start, first + end), breaks.size, are_rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -79,6 +79,12 @@ class Source:
         if self.frame is not None:
             return self.reader.reading.logs[0]
         return f"{self.files[file].location}, {self.row_word} {row}"
+
+    def narrowed(self, roles: Container[str]) -> Source:
+        """For a pass that needs only these."""
+        decoder = self.reader.decoder
+        columns = {role: name for role, name in decoder.columns.items() if role in roles}
+        return replace(self, reader=replace(self.reader, decoder=replace(decoder, columns=columns)))
 
     def scan(
         self, context: SparkContext, use: Callable[[Iterator[pa.RecordBatch]], Iterable[Made]]
