@@ -72,14 +72,14 @@ class Json(Container):
         while some := list(islice(values, _RECORDS_PER_BATCH)):
             found = dict.fromkeys(wanted, pa.nulls(len(some), pa.string()))
             for name, column in _columns(some, wanted):
-                found[name] = pc.coalesce(found[name], pc.if_else(pc.equal(column, ""), None, column))
+                found[name] = pc.coalesce(found[name], column)
             if "xapi.account" in wanted:
                 home, account = (found[normalised(name)] for name in _ACCOUNT)
                 found["xapi.account"] = pc.binary_join_element_wise(home.fill_null(""), account, "#")
             yield Batch(
                 row + np.arange(len(some)),
                 [pc.coalesce(*(found[normalised(name)] for name in names)) for names in sources],
-                pa.array(map(_problem, some), pa.string()),
+                pa.array([None if type(one) is dict else _problem(one) for one in some], pa.string()),
             )
             row += len(some)
 
@@ -142,7 +142,7 @@ def _is_object(value: Any) -> bool:
 
 
 def _problem(value: Any) -> str | None:
-    if value is None or _is_object(value):
+    if value is None:
         return None
     return f"expected a JSON object, found {str(value)[:80]!r}. Mend it, or remove it."
 
@@ -163,7 +163,8 @@ def _columns(values: list[Any], wanted: set[str], prefix: str = "") -> Iterator[
             if has_inner:
                 yield from _columns(inner, wanted, f"{name}.")
             if name in wanted:
-                yield name, pa.array([one if type(one) is str else _text(one) for one in inner], pa.string())
+                texts = [(one if type(one) is str else _text(one)) or None for one in inner]
+                yield name, pa.array(texts, pa.string())
 
 
 def _text(value: Any) -> str | None:
