@@ -93,6 +93,14 @@ def test_bkt_recovers_simulated_parameters(model, truth):
     np.testing.assert_allclose(list(model.fit(simulate_bkt(20_000, *truth), RNG(0)).values()), truth, atol=0.02)
 
 
+def test_bkt_with_wide_limits_is_no_worse_than_the_truth():
+    """Many students, so the seeds are ranked on a sample of them."""
+    for truth in RNG(0).uniform(0.05, 0.95, (20, 4)):
+        data = simulate_bkt(2000, *truth)
+        at_truth = ((bkt_predictions(data, *truth).p - data.correct) ** 2).sum()
+        assert loss(BKT(guess=(0.01, 0.99), slip=(0.01, 0.99)), data) <= at_truth, truth
+
+
 def test_bkt_keeps_to_fixed_values_and_bounds():
     weights = BKT(guess=0.25, learn=(0.4, 0.6)).fit(simulate_bkt(500, 0.3, 0.1, 0.1, 0.1), RNG(0))
     assert (weights["guess"], weights["learn"]) == (0.25, 0.4)

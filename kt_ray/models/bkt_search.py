@@ -40,8 +40,10 @@ _SEED_LEVELS = (
 _GRID_STEP = 0.01
 _MAX_STEPS = 200
 _TOLERANCE = 1e-8  # A descent ends when a step gains less than this share of the loss.
+_NEAR_THE_BOTTOM = 3e-3  # After a step that gains less than this share, the loss is taken to be quadratic.
 _SAME_BASIN = 0.02  # A descent that comes this near the best one, in every parameter, is given up.
 _TINY_TREE = 32  # But not with so little data, where descents that meet can still part.
+_NODES_TO_SCREEN, _STUDENTS_TO_SCREEN = 300, 50  # At least.
 _FINALISTS = 8 * LANES
 _SMALL_TREE = 256  # Little data leaves more rival optima, and makes a second round of descents cheap.
 
@@ -73,12 +75,25 @@ def exhaustive(train: Histories, box: Box, likelihood: bool) -> Floats:
 def descend_from_seeds(train: Histories, box: Box, likelihood: bool) -> Floats:
     """The best of LANES bounded Levenberg-Marquardt descents, started from good and unlike seeds."""
     tree, (seeds, limits) = prefix_tree(train.correct, train.offsets), _seeds(box)
-    loss = screen(tree, seeds.astype(np.float32), likelihood)
+    loss = screen(_sample_tree(train, tree), seeds.astype(np.float32), likelihood)
     best_first = loss.argsort(kind="stable")
     found = [_descend(tree, _starts(seeds, best_first, (LEARN, GUESS, PRIOR, -1)), limits, likelihood)]
-    if len(tree) < _SMALL_TREE:
+    # Limits that let mastery lower the chance of a right answer add optima of that kind.
+    if len(tree) < _SMALL_TREE or box[GUESS][1] + box[SLIP][1] > 1:
         found.append(_descend(tree, _starts(seeds, best_first, (SLIP, PRIOR, GUESS, -1)), limits, likelihood))
     return min(found, key=lambda result: result[0])[1]
+
+
+def _sample_tree(train: Histories, whole: Tree) -> Tree:
+    """Seeds need only a rough order, which evenly spaced students give as well as all of them.
+
+    Descents need them all: begun on a sample, they can gather in the wrong basin.
+    """
+    spacing = min(len(whole) // _NODES_TO_SCREEN, train.n_students // _STUDENTS_TO_SCREEN)
+    if spacing < 2:
+        return whole
+    rows, offsets = train.rows_of(np.arange(0, train.n_students, spacing))
+    return prefix_tree(train.correct[rows], offsets)
 
 
 @lru_cache(maxsize=16)
@@ -100,7 +115,9 @@ def _starts(seeds: Floats, best_first: NDArray[np.int64], vary: tuple[int, ...])
     n_starts = 0
     for parameter in vary:
         for seed in best_first:
-            tried = n_starts == LANES
+            if n_starts == LANES:
+                return starts
+            tried = False
             for lane in range(n_starts if parameter >= 0 else 0):
                 tried |= starts[parameter, lane] == seeds[parameter, seed]
             if not tried:
@@ -112,8 +129,9 @@ def _starts(seeds: Floats, best_first: NDArray[np.int64], vary: tuple[int, ...])
 
 @kernel
 def _descend(tree: Tree, trial: Floats, limits: Floats, likelihood: bool) -> tuple[float, Floats]:
-    points = np.empty((LANES, N_PARAMETERS))
-    gradient = np.empty((LANES, N_PARAMETERS))
+    points = np.zeros((LANES, N_PARAMETERS))
+    gradient = np.zeros((LANES, N_PARAMETERS))
+    move, turn = np.empty(N_PARAMETERS), np.empty(N_PARAMETERS)
     curvature = np.empty((LANES, N_PARAMETERS, N_PARAMETERS))
     loss = np.full(LANES, np.inf)
     damping = np.full(LANES, 1e-2)
@@ -128,12 +146,15 @@ def _descend(tree: Tree, trial: Floats, limits: Floats, likelihood: bool) -> tup
                 continue
             change = abs(loss[lane] - new_loss[lane])
             if new_loss[lane] < loss[lane]:
-                loss[lane] = new_loss[lane]
-                damping[lane] *= 0.3
                 for i in range(N_PARAMETERS):
+                    move[i], turn[i] = trial[i, lane] - points[lane, i], new_gradient[i, lane] - gradient[lane, i]
                     points[lane, i], gradient[lane, i] = trial[i, lane], new_gradient[i, lane]
                     for j in range(i + 1):
                         curvature[lane, i, j] = curvature[lane, j, i] = new_curvature[i, j, lane]
+                if change < _NEAR_THE_BOTTOM * new_loss[lane]:
+                    _correct_curvature(curvature[lane], move, turn)
+                loss[lane] = new_loss[lane]
+                damping[lane] *= 0.3
             else:
                 damping[lane] = max(8 * damping[lane], 1e-3)
             # A descent that would need a thousand more such steps to draw level is given up.
@@ -151,6 +172,25 @@ def _descend(tree: Tree, trial: Floats, limits: Floats, likelihood: bool) -> tup
         if not moving.any():
             break
     return loss.min(), points[loss.argmin()]
+
+
+@kernel
+def _correct_curvature(curvature: Floats, move: Floats, turn: Floats) -> None:
+    """One BFGS update, so that it agrees with how the last move turned the gradient.
+
+    Answers are far from their predictions even at the optimum, so Gauss-Newton alone takes too short steps.
+    """
+    expected_turn = np.zeros(N_PARAMETERS)
+    expected = seen = 0.0
+    for i in range(N_PARAMETERS):
+        for j in range(N_PARAMETERS):
+            expected_turn[i] += curvature[i, j] * move[j]
+        expected += move[i] * expected_turn[i]
+        seen += move[i] * turn[i]
+    if seen > 0.05 * expected > 0:
+        for i in range(N_PARAMETERS):
+            for j in range(N_PARAMETERS):
+                curvature[i, j] += turn[i] * turn[j] / seen - expected_turn[i] * expected_turn[j] / expected
 
 
 @kernel

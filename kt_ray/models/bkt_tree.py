@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kt_core.kernel import inlined, kernel
-from kt_ray.models.simd import LANES, load, log, store, zeros
+from kt_ray.models.simd import LANES, load, log, registers, store, zeros
 
 # In the order of `bkt.PARAMETERS`.
 PRIOR, LEARN, GUESS, SLIP, FORGET = range(5)
 N_PARAMETERS = 5
+_N_PAIRS = N_PARAMETERS**2
 
 # One row per node, depth first, in these columns. A node reads its parent's state from slot SOURCE and
 # keeps its own in slot TARGET. A last child takes over its parent's slot, so few are needed.
@@ -117,6 +118,14 @@ def _add_row(gradient: Any, curvature: Any, i: int, dp: Any, slope: Any, bend: A
         store(curvature, cell, load(curvature, cell) + bend * dp[i] * dp[j])
 
 
+@inlined
+def _as_array(vectors: Any, n: int) -> NDArray[np.float64]:
+    array = np.empty((n, LANES))
+    for i in range(n):
+        store(array, i * LANES, load(vectors, i * LANES))
+    return array
+
+
 @kernel
 def derivatives(
     tree: Tree, points: NDArray[np.float64], likelihood: bool, of_forget: bool
@@ -125,8 +134,7 @@ def derivatives(
     (5, 5, LANES), at the points (5, LANES). Without `of_forget`, the entries of forget are left at zero."""
     stride = (N_PARAMETERS + 1) * LANES
     state = np.empty((tree[:, TARGET].max() + 1, stride))  # du / d(each parameter), then u.
-    gradient = np.zeros((N_PARAMETERS, LANES))
-    curvature = np.zeros((N_PARAMETERS, N_PARAMETERS, LANES))
+    gradient, curvature = registers(points, N_PARAMETERS), registers(points, _N_PAIRS)
     zero = loss = zeros(points)
     guess, slip = load(points, GUESS * LANES), load(points, SLIP * LANES)
     forget = load(points, FORGET * LANES) + 1e-120
@@ -170,6 +178,7 @@ def derivatives(
         _add_row(gradient, curvature, SLIP, dp, slope, bend)
         if of_forget:
             _add_row(gradient, curvature, FORGET, dp, slope, bend)
+    curvatures = _as_array(curvature, _N_PAIRS).reshape(N_PARAMETERS, N_PARAMETERS, LANES)
     losses = np.empty(LANES)
     store(losses, 0, loss)
-    return losses, gradient, curvature
+    return losses, _as_array(gradient, N_PARAMETERS), curvatures

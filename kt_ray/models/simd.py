@@ -31,7 +31,8 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
+    is_pointer = isinstance(array_type, types.CPointer)
+    data = array if is_pointer else context.make_array(array_type)(context, builder, array).data
     vector = context.get_value_type(Vector(array_type.dtype))
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
@@ -46,7 +47,7 @@ def _broadcast(context: Any, builder: Any, value: Any, value_type: Any, vector: 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """`array.flat[index : index + LANES]` of a C-contiguous array. Bounds are not checked."""
+    """`array.flat[index : index + LANES]` of a C-contiguous array, or of `registers`. Bounds are not checked."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, array, *args), align=4)
@@ -70,6 +71,21 @@ def zeros(_: Any, like: Any) -> Any:
     """A vector of zeros with the element type of the array `like`."""
     vector = Vector(like.dtype)
     return vector(like), lambda context, *_: context.get_value_type(vector)(None)
+
+
+@intrinsic(prefer_literal=True)
+def registers(_: Any, like: Any, n: Any) -> Any:
+    """Room for a constant number of vectors of zeros, to `load` and `store`, until the kernel returns.
+
+    If every index is a constant too, LLVM keeps them in registers. It never does that for an array.
+    """
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        room = ir.ArrayType(context.get_value_type(Vector(like.dtype)), n.literal_value)
+        return builder.bitcast(cgutils.alloca_once_value(builder, room(None)), context.get_value_type(pointer))
+
+    pointer = types.CPointer(like.dtype)
+    return pointer(like, n), generate
 
 
 @intrinsic
