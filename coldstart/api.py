@@ -120,7 +120,10 @@ def session(**settings: Any) -> Iterator[None]:
     """Keep one embedded Spark and Ray up for all the runs in this block, which then skip their start-up."""
     from coldstart.engines import Engines
 
-    with Engines(settle(_plain(settings))) as engines:
+    settled = settle(_plain(settings))
+    if settled.ray.uses_jobs_api:
+        raise SettingsError("ray.address: a session cannot keep Ray's Jobs API open. Give that address to each run.")
+    with Engines(settled) as engines:
         engines.start_ray_meanwhile()
         engines.spark()
         engines.ray()

@@ -98,7 +98,7 @@ class Engines:
     def run_tasks(self, work: Callable[[Task], None], tasks: Sequence[Task], progress: Progress) -> None:
         settings = self._settings.ray
         packages = _packages_of(tasks)
-        if settings.address is not None and settings.address.startswith(("http://", "https://")):
+        if settings.uses_jobs_api:
             from kt_ray import job
 
             code = copy_packages(packages, _scratch(self._cleanup))

@@ -164,6 +164,10 @@ class Ray(Section):
     retries: Annotated[int, Field(ge=0)] = 2
     wait_for_nodes_seconds: Annotated[float, Field(ge=0)] = 0
 
+    @property
+    def uses_jobs_api(self) -> bool:
+        return (self.address or "").startswith(("http://", "https://"))
+
 
 class Spark(Section):
     """Applies to embedded Spark only: under spark-submit, use its own flags."""

@@ -136,3 +136,8 @@ def test_a_setting_that_a_run_could_not_record_is_refused(log, tmp_path):
     object.__setattr__(model, "secret", 1)
     with pytest.raises(ColdstartError, match="secret must be a dataclass field"):
         coldstart.run(log, tmp_path, models={"mine": model})
+
+
+def test_a_session_refuses_the_jobs_api():
+    with pytest.raises(ColdstartError, match="to each run"), coldstart.session(ray={"address": "http://127.0.0.1:1"}):
+        pass
