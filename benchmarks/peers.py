@@ -7,7 +7,7 @@ import json
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ def _auc(correct: Any, p: Any) -> float:
 
     made = np.isfinite(p)
     return float(roc_auc_score(np.asarray(correct)[made], np.asarray(p)[made]))
+
+
+def _quickest(results: Iterable[Result]) -> Result:
+    return min(results, key=lambda result: result["seconds"])
 
 
 def bkt(log: Any) -> Result:
@@ -41,26 +45,23 @@ def bkt(log: Any) -> Result:
     return {"seconds": seconds, "auc": _auc(log["correct"], p)}
 
 
-def pfa(log: Any) -> Result:
-    """scikit-learn for each skill and fold, with its fastest solver here. The counts are made beforehand, untimed."""
+def pfa(log: Any, solver: str) -> Result:
+    """scikit-learn for each skill and fold. The counts are made beforehand, untimed."""
     from sklearn.linear_model import LogisticRegression
 
     rights = log.groupby(["student", "skill"])["correct"].cumsum() - log["correct"]
     counts = np.column_stack([rights, log["opportunity"] - 1 - rights]).astype(float)
     correct, folds = log["correct"].to_numpy(), log["fold"].to_numpy()
-    results = []
-    for solver in ("newton-cholesky", "lbfgs"):
-        seconds, p = 0.0, np.full(len(log), np.nan)
-        for rows in log.groupby("skill").indices.values():
-            for fold in np.unique(folds):
-                train, test = rows[folds[rows] != fold], rows[folds[rows] == fold]
-                if np.unique(correct[train]).size == 2:
-                    started = time.perf_counter()
-                    model = LogisticRegression(C=1e6, solver=solver).fit(counts[train], correct[train])
-                    seconds += time.perf_counter() - started
-                    p[test] = model.predict_proba(counts[test])[:, 1] if test.size else []
-        results.append({"seconds": seconds, "auc": _auc(correct, p)})
-    return min(results, key=lambda result: result["seconds"])
+    seconds, p = 0.0, np.full(len(log), np.nan)
+    for rows in log.groupby("skill").indices.values():
+        for fold in np.unique(folds):
+            train, test = rows[folds[rows] != fold], rows[folds[rows] == fold]
+            if np.unique(correct[train]).size == 2:
+                started = time.perf_counter()
+                model = LogisticRegression(C=1e6, solver=solver).fit(counts[train], correct[train])
+                seconds += time.perf_counter() - started
+                p[test] = model.predict_proba(counts[test])[:, 1] if test.size else []
+    return {"seconds": seconds, "auc": _auc(correct, p)}
 
 
 class Pykt:
@@ -115,7 +116,7 @@ class Pykt:
 
 
 def dkvmn(log: Any, sort: bool, epochs: int) -> Result:
-    """The median epoch on the training students of fold 0, and the best AUC that any epoch has on that fold."""
+    """The quickest epoch on the training students of fold 0, and the best AUC that any epoch has on that fold."""
     pykt = Pykt(int(log["skill"].max()) + 1)
 
     def batches(rows: Any, sort: bool) -> list[Any]:
@@ -129,7 +130,7 @@ def dkvmn(log: Any, sort: bool, epochs: int) -> Result:
         pykt.train(train)
         times.append(time.perf_counter() - started)
         aucs.append(pykt.auc(test))
-    return {"seconds": float(np.median(times)), "auc": max(aucs)}
+    return {"seconds": min(times), "auc": max(aucs)}
 
 
 def main(work: str, path: str, epochs: str) -> None:
@@ -138,9 +139,9 @@ def main(work: str, path: str, epochs: str) -> None:
     random.seed(0)
     log = pd.read_csv(path)
     works: dict[str, Callable[[], Result]] = {
-        "bkt": lambda: bkt(log),
-        "pfa": lambda: pfa(log),
-        "padded": lambda: dkvmn(log, sort=False, epochs=1),
+        "bkt": lambda: _quickest(bkt(log) for _ in range(3)),
+        "pfa": lambda: _quickest(pfa(log, solver) for solver in ("newton-cholesky", "lbfgs") * 3),
+        "padded": lambda: dkvmn(log, sort=False, epochs=2),
         "sorted": lambda: dkvmn(log, sort=True, epochs=int(epochs)),
     }
     print(json.dumps(works[work]()))
