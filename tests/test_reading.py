@@ -403,3 +403,10 @@ def test_a_json_document_past_the_limit_is_refused_but_json_lines_are_not(log, t
         with pytest.raises(ColdstartError, match="over 5,000 characters.*JSON Lines"):
             prepare(tmp_path / name)
     assert len(prepare(tmp_path / "lines")[0]) == 200
+
+
+def test_json_in_another_encoding_is_explained(tmp_path):
+    path = write(tmp_path / "log.jsonl", '{"student_id": 1, "skill": "é", "correct": 1, "order": 1}'.encode("cp1252"))
+    with pytest.raises(ColdstartError, match="Set encoding"):
+        prepare(path)
+    assert prepare(path, encoding="cp1252")[0]["skill"].tolist() == ["é"]

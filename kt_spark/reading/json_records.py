@@ -47,7 +47,7 @@ class Json(Container):
 
     def __init__(self, location: Location, encoding: str, share: Share) -> None:
         self.location, self.encoding, self.share = location, encoding, share
-        self._unread = self._values()
+        self._unread = _values(location, encoding, share.span)
 
     @cached_property
     def _first_values(self) -> list[Any]:
@@ -83,32 +83,30 @@ class Json(Container):
             )
             row += len(some)
 
-    def _values(self) -> Iterator[Any]:
-        for document in self._documents():
+
+def _values(location: Location, encoding: str, span: range | None) -> Iterator[Any]:
+    with open_text(location, encoding, span) as text:
+        lines = _opening_lines(text)
+        is_lines = span or _is_in_braces(lines[-1])
+        for document in map(_parse_line, chain(lines, text)) if is_lines else [_parse_whole(location, lines, text)]:
             statements = document.get("statements") if type(document) is dict else document
             if type(statements) is list:
                 yield from statements
             else:
                 yield document
 
-    def _documents(self) -> Iterator[Any]:
-        with open_text(self.location, self.encoding, self.share.span) as text:
-            lines = _opening_lines(text)
-            if self.share.span or _is_in_braces(lines[-1]):
-                yield from map(_parse_line, chain(lines, text))
-            else:
-                yield self._parse_whole("".join([*lines, text.read(MAX_DOCUMENT_CHARACTERS + 1)]))
 
-    def _parse_whole(self, text: str) -> Any:
-        if len(text) > MAX_DOCUMENT_CHARACTERS:
-            raise InputError(
-                f"{self.location} is one JSON document of over {MAX_DOCUMENT_CHARACTERS:,} characters, the limit. "
-                "Save it as JSON Lines, with a record on each line."
-            )
-        try:
-            return _DECODER.decode(text)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{self.location} is not valid JSON: {error}. Mend it, or export it again.") from None
+def _parse_whole(location: Location, opening: list[str], rest: TextIO) -> Any:
+    text = "".join([*opening, rest.read(MAX_DOCUMENT_CHARACTERS + 1)])
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise InputError(
+            f"{location} is one JSON document of over {MAX_DOCUMENT_CHARACTERS:,} characters, the limit. "
+            "Save it as JSON Lines, with a record on each line."
+        )
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{location} is not valid JSON: {error}. Mend it, or export it again.") from None
 
 
 def _opening_lines(text: TextIO) -> list[str]:
@@ -125,7 +123,7 @@ def _is_in_braces(line: str) -> bool:
 
 def _has_a_record_a_line(text: bytes, _: NDArray[np.int64]) -> bool:
     """A line may also be a list of records, or a page of statements."""
-    return b'"statements"' not in text and not re.search(rb"\n\s*\[", b"\n" + text)
+    return b'"statements"' not in text and not re.search(rb"\n[ \t]*\[", b"\n" + text)
 
 
 def _parse_line(line: str) -> Any:

@@ -67,7 +67,9 @@ def open_table(path: str, columns: dict[str, str], optional: tuple[str, ...]) ->
 
 def _open(file: LogFile, wanted: Wanted, reading: Reading) -> Container:
     with explained(file.location):
-        return open_container(Piece(0, file), wanted, reading.encoding)[0]
+        container = open_container(Piece(0, file), wanted, reading.encoding)[0]
+        _ = container.header  # JSON is parsed only now, and may fail.
+    return container
 
 
 def _describe(reader: Reader) -> dict[str, Any]:
