@@ -347,6 +347,17 @@ def test_a_system_with_nothing_before_until_is_counted(tmp_path):
     assert prepare(*logs, until="2024-04-01")[1]["systems"]["2030"]["rows"]["dropped"] == {"after_until": 1}
 
 
+def equal_whole_and_in_parts(path, is_cut, options):
+    whole, manifest = prepare(path, out=path.parent / "whole", **options)
+    dealt = mock.Mock(wraps=pieces.dealt)
+    with mock.patch.multiple(pieces, BYTES_PER_PIECE=10_000, dealt=dealt):
+        cut, own = prepare(path, out=path.parent / "cut", **options)
+    assert (len(dealt.call_args.args[1]) > 5) == is_cut
+    pd.testing.assert_frame_equal(cut, whole)
+    assert own["rows"] == manifest["rows"]
+    return own["rows"]
+
+
 @pytest.mark.parametrize(
     ("ending", "skill", "encoding", "is_cut"),
     [
@@ -357,19 +368,14 @@ def test_a_system_with_nothing_before_until_is_counted(tmp_path):
         ("\r", "a", "utf-8", False),
     ],
 )
-def test_a_large_csv_read_in_parts_equals_it_read_whole(log, tmp_path, monkeypatch, ending, skill, encoding, is_cut):
+def test_a_large_csv_read_in_parts_equals_it_read_whole(log, tmp_path, ending, skill, encoding, is_cut):
     rows = log[:3000].replace({"skill": {"skill 1": skill}}).drop(columns=["timestamp", "order"])
     lines = rows.to_csv(index=False, lineterminator="\0", quoting=csv.QUOTE_NONNUMERIC).split("\0")
     lines[2500:2500] = ["", "1,2", '1,2,"c",maybe,"s"']
     path = write(tmp_path / "log.csv", ending.join(["An export", *lines]).encode(encoding))
     options = {"on_bad_rows": "quarantine", "columns": {"order": "@row"}, "encoding": encoding.removesuffix("-sig")}
-    whole, manifest = prepare(path, out=tmp_path / "whole", **options)
-    monkeypatch.setattr(pieces, "BYTES_PER_PIECE", 10_000)
-    with mock.patch.object(pieces, "dealt", wraps=pieces.dealt) as dealt:
-        cut, own = prepare(path, out=tmp_path / "cut", **options)
-    assert (len(dealt.call_args.args[1]) > 5) == is_cut
-    pd.testing.assert_frame_equal(cut, whole)
-    assert own["rows"] == manifest["rows"] == {"read": 3003, "kept": 3000, "dropped": {"bad_row": 2, "blank_row": 1}}
+    account = equal_whole_and_in_parts(path, is_cut, options)
+    assert account == {"read": 3003, "kept": 3000, "dropped": {"bad_row": 2, "blank_row": 1}}
     assert sorted(pd.read_parquet(tmp_path / "cut/quarantine")["row"]) == [2503, 2504]
 
 
@@ -378,20 +384,15 @@ def test_a_large_csv_read_in_parts_equals_it_read_whole(log, tmp_path, monkeypat
     [("", True), ('{"statements": [{}, {}]}', False), (" [{}, {}]", False)],
     ids=["blank", "page", "list"],
 )
-def test_large_json_lines_read_in_parts_equal_them_read_whole(log, tmp_path, monkeypatch, odd_line, is_cut):
+def test_large_json_lines_read_in_parts_equal_them_read_whole(log, tmp_path, odd_line, is_cut):
     rows = log[:3000].replace({"skill": {"skill 1": 'é "b'}}).drop(columns=["timestamp", "order"])
     rows.loc[1000:, "item_id"] = None  # Later parts lack a key.
     lines = [json.dumps(row.dropna().to_dict(), ensure_ascii=False) for _, row in rows.iterrows()]
     lines[2500:2500] = ['{"student_id": 1} and more', "{", odd_line]
     path = write(tmp_path / "log.jsonl", "\r\n".join(["", *lines]).encode("utf-8-sig"))
     options = {"on_bad_rows": "quarantine", "columns": {"order": "@row"}}
-    whole, manifest = prepare(path, out=tmp_path / "whole", **options)
-    monkeypatch.setattr(pieces, "BYTES_PER_PIECE", 10_000)
-    with mock.patch.object(pieces, "dealt", wraps=pieces.dealt) as dealt:
-        cut, own = prepare(path, out=tmp_path / "cut", **options)
-    assert (len(dealt.call_args.args[1]) > 5) == is_cut
-    pd.testing.assert_frame_equal(cut, whole)
-    assert own["rows"] == manifest["rows"] and len(cut) == 3000
+    account = equal_whole_and_in_parts(path, is_cut, options)
+    assert account["kept"] == 3000
     assert sorted(pd.read_parquet(tmp_path / "cut/quarantine")["row"]) == [2502, 2503]
 
 
