@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -80,7 +80,7 @@ class Source:
             return self.reader.reading.logs[0]
         return f"{self.files[file].location}, {self.row_word} {row}"
 
-    def narrowed(self, roles: Container[str]) -> Source:
+    def narrowed(self, roles: Collection[str]) -> Source:
         """For a pass that needs only these."""
         decoder = self.reader.decoder
         columns = {role: name for role, name in decoder.columns.items() if role in roles}
