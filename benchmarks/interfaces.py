@@ -20,8 +20,8 @@ from threadpoolctl import threadpool_limits
 import coldstart
 from benchmarks.exports import EXPORTS
 from benchmarks.timing import COLDSTART, command_seconds, print_table, seconds
-from coldstart import pipeline
 from coldstart.config import settle
+from coldstart.pipeline.commands import run_prepare
 
 JOBS = Path(__file__).parents[1] / "jobs"
 SKILLS, SEED, RESPONSES_EACH = 60, 11, 150
@@ -89,8 +89,8 @@ def formats(responses: int, folder: Path) -> dict[str, float]:
             own = export(log, folder / "log") or {}
             settings = settle({"logs": str(folder / "log"), "out": str(folder / "run"), **own})
             if not found:  # Starts Spark's workers.
-                pipeline.run_prepare(settings)
-            found[name] = seconds(partial(pipeline.run_prepare, settings, overwrite=True))
+                run_prepare(settings)
+            found[name] = seconds(partial(run_prepare, settings, overwrite=True))
             shutil.rmtree(folder / "log")
     return found
 

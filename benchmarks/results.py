@@ -34,7 +34,7 @@ def every_model(view: SystemView) -> dict[str, str]:
 def boost(view: SystemView) -> dict[str, str]:
     rival = next(model for model in view.ranking("1") if model != "boost")
     wanted = [("system", "=", view.system), ("model", "=", "boost")]
-    table = view.results.folder.predictions.read_table(filters=wanted)
+    table = view.results.read("predictions", filters=wanted)
     others = table.filter(hash_text(table["student"], 2027) % np.uint64(10) >= 3).to_pandas()
     rows = others.groupby("response_id").agg({"p": "mean", "correct": "first", "opportunity": "min"})
     scores = (roc_auc_score(own["correct"], own["p"]) for own in (rows[rows["opportunity"] == 1], rows))

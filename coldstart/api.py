@@ -19,7 +19,7 @@ from coldstart.registry import build_model
 from coldstart.results import Results
 from kt_core.errors import InputError, SettingsError
 from kt_core.settings import DEFAULT_SYSTEM, overlay
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_ray.models import checks
 from kt_ray.models.base import Model
 
@@ -43,7 +43,7 @@ def run(
     `logs` is a path, a pandas or Spark frame, a list of paths, or a dict of any of these by system.
     `models` lists names, or maps labels to names or to `Model` objects. With no `out`, a temporary folder is used.
     """
-    from coldstart import pipeline
+    from coldstart.pipeline import commands
 
     instances = {}
     if isinstance(models, Mapping):
@@ -60,7 +60,7 @@ def run(
         systems = {str(name): {"logs": _as_logs(given, cleanup)} for name, given in by_system.items()}
         raw = overlay(overlay(without_logs(raw) if systems else raw, _plain(settings)), {"systems": systems})
         raw["out"] = os.fspath(out) if out is not None else raw.get("out") or tempfile.mkdtemp(prefix="coldstart-")
-        return pipeline.run(settle(raw), overwrite, instances)
+        return commands.run(settle(raw), overwrite, instances)
 
 
 def _plain(settings: Mapping[str, Any]) -> Raw:
@@ -118,7 +118,7 @@ def compare_runs(before: Results | Path, after: Results | Path) -> Comparison:
 @contextmanager
 def session(**settings: Any) -> Iterator[None]:
     """Keep one embedded Spark and Ray up for all the runs in this block, which then skip their start-up."""
-    from coldstart.engines import Engines
+    from coldstart.pipeline.engines import Engines
 
     settled = settle(_plain(settings))
     if settled.ray.uses_jobs_api:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import gc
 import json
+import os
 import signal
 import sys
 import traceback
@@ -90,12 +91,12 @@ def _from_logs(
     from coldstart.registry import named_models
 
     named_models(settings, {})  # A mistake in one is said before the stages are loaded.
-    from coldstart import pipeline
+    from coldstart.pipeline import commands
 
     if context.info_name == "prepare":
-        pipeline.run_prepare(settings, overwrite)
+        commands.run_prepare(settings, overwrite)
     else:
-        _conclude(pipeline.run(settings, overwrite))
+        _conclude(commands.run(settings, overwrite))
 
 
 def _from_run(
@@ -108,14 +109,14 @@ def _from_run(
     baseline: Baseline = None,
 ) -> None:
     from coldstart.config import gather, settle
-    from kt_core.run_folder import RunFolder
+    from kt_core.storage.run_folder import RunFolder
 
     changes = gather([], config, assignments or [], models=models, baseline=baseline)
-    settings = settle(changes | {"out": run}, RunFolder.of(run).read_manifest()["settings"])
+    settings = settle(changes | {"out": run}, RunFolder.of(run).read_manifest().settings)
 
-    from coldstart import pipeline
+    from coldstart.pipeline import commands
 
-    results = pipeline.run_later_stage(str(context.info_name), settings, overwrite)
+    results = commands.run_later_stage(str(context.info_name), settings, overwrite)
     if context.info_name == "report":
         _conclude(results)
 
@@ -132,7 +133,7 @@ def _conclude(results: Results) -> None:
     from coldstart.report.terminal import show_results
 
     show_results(results)
-    raise typer.Exit(EXIT_STATUS[results.manifest["status"]])
+    raise typer.Exit(EXIT_STATUS[str(results.ledger.status)])
 
 
 @app.command()
@@ -182,14 +183,15 @@ def compare(
     from coldstart import compare as comparing
     from coldstart.report.terminal import show_comparison
     from coldstart.results import Results
-    from kt_core.run_folder import new_file
+    from kt_core.storage.location import table_of
+    from kt_core.storage.run_folder import new_file
 
     target = None if out is None else new_file(out, overwrite)
     first, second = Results.load(before), Results.load(after)
     comparison = comparing.compare(first, second)
     show_comparison(comparison, second.evaluation)
     if target is not None:
-        target.write_frame(comparison.changes)
+        target.write_table(table_of(comparison.changes))
 
 
 @app.command()
@@ -285,6 +287,8 @@ def run_command(arguments: Sequence[str]) -> int:
 def main(command: str | None = None) -> None:
     """The entry point. The spark-submit scripts name their command."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop cleans up as Ctrl-C does.
+    # Ray's crash handler would take that signal over, and leave it to kill the process once Ray has stopped.
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status = run_command([*filter(None, [command]), *sys.argv[1:]])
     gc.freeze()  # Or Python walks every object that it loaded once more before it exits.

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from coldstart.engines import Engines
-from coldstart.gates import FIGURE, clear_drops
+from coldstart.differences import differences
+from coldstart.gates import clear_drops
+from coldstart.pipeline.engines import Engines
 from coldstart.results import Results
-from coldstart.run_state import differences
 from kt_core.errors import RunFolderError
+from kt_core.schemas import FIGURE
 from kt_core.settings import Settings
-from kt_spark.evaluation import changes as paired
+from kt_spark.evaluation.changes import changes as paired_changes
+from kt_spark.evaluation.changes import with_both_ends
 from kt_spark.evaluation.intervals import interval
+from kt_spark.evaluation.units import Predictions
 
 
 @dataclass(frozen=True)
@@ -45,29 +48,58 @@ def compare(before: Results, after: Results) -> Comparison:
 
 
 def _can_pair(*runs: Results) -> bool:
-    return not any(run.manifest.get("pruned") for run in runs)
+    return not any(run.ledger.pruned for run in runs)
 
 
 def changes_between(before: Results, after: Results, engines: Engines) -> pd.DataFrame:
     models = [name for name in after.models if name in before.models]
     if not models or not {*before.systems} & {*after.systems}:
         raise RunFolderError(f"{before!r} and {after!r} share no model or no system, so they cannot be compared.")
-    both = before.metrics.merge(after.metrics, on=FIGURE, suffixes=("_before", "_after"))
-    if _can_pair(before, after):
-        sides = (before.folder.predictions, after.folder.predictions)
-        changes = paired.changes(engines.spark(), *sides, models, after.evaluation)
-        changes = changes.astype(dict.fromkeys([*FIGURE, "note"], object))
-    else:
-        changes = both[FIGURE].assign(
-            value=both["value_after"] - both["value_before"],
-            se=np.hypot(both["se_before"], both["se_after"]),
-            responses=both["responses_before"] + both["responses_after"],
-            students=both["students_before"] + both["students_after"],
-            note=both["note_after"].fillna(both["note_before"]),
+    if not _can_pair(before, after):
+        return _unpaired_changes(before, after)
+    sides = [Predictions(run.folder, run.ledger.predictions(models)) for run in (before, after)]
+    for side in sides:
+        side.run.check(side.files)
+    return paired_changes(engines.spark(), sides[0], sides[1], models, after.evaluation)
+
+
+def _unpaired_changes(before: Results, after: Results) -> pd.DataFrame:
+    """From the two runs' metrics alone, as if they had no student in common."""
+    sides = [_on_shared_skills(own, other, before) for own, other in ((before, after), (after, before))]
+    both = sides[0].merge(sides[1], on=FIGURE, suffixes=("_before", "_after"))
+    changes = both[FIGURE].assign(
+        value=both["value_after"] - both["value_before"], se=np.hypot(both["se_before"], both["se_after"])
+    )
+    students = (both["students_before"] + both["students_after"]).to_numpy()
+    low, high = interval(changes["value"].to_numpy(), changes["se"].to_numpy(), students)
+    changes = changes.assign(low=low, high=high, note=both["note_after"].fillna(both["note_before"]))
+    return with_both_ends(changes, *sides)
+
+
+def _on_shared_skills(run: Results, other: Results, before: Results) -> pd.DataFrame:
+    """The run's metrics, with each mean over skills taken on those where the other run has the figure too."""
+    metrics, of_mean = run.metrics, ["system", "model", "opportunities", "metric"]
+    skills = metrics[metrics["scope"] == "skill"].dropna(subset="value")
+    shared = skills.merge(other.metrics.dropna(subset="value")[FIGURE])
+    sizes = before.metrics.merge(shared[FIGURE]).query("opportunities == 'all' and metric == 'base_rate'")
+    sizes = sizes.drop_duplicates(["system", "skill"]).sort_values(["responses", "skill"], ascending=[False, True])
+    top = sizes.groupby("system").head(before.evaluation.top_skills)[["system", "skill"]]
+    own_top = pd.DataFrame([(one, skill) for one in run.systems for skill in run.top_skills(one)], columns=top.columns)
+    parts = [metrics[metrics["scope"].isin(["overall", "skill"])]]
+    scopes = {"top_skills": (shared.merge(top), skills.merge(own_top)), "all_skills": (shared, skills)}
+    for scope, (members, stored_members) in scopes.items():
+        groups = members.groupby(of_mean)
+        # The covariances between skills are not stored. The mean of their standard errors is an upper bound.
+        means = groups.agg(value=("value", "mean"), se=("se", "mean"), responses=("responses", "sum"))
+        means = means.assign(students=groups["students"].max(), note=None)
+        lacks_se = groups["se"].count() < groups.size()
+        means.loc[lacks_se, ["se", "note"]] = np.nan, "no interval: a run was pruned, and some skills have none"
+        is_as_stored = groups["skill"].agg(set) == stored_members.groupby(of_mean)["skill"].agg(set).reindex(
+            means.index
         )
-        changes["low"], changes["high"] = interval(*(changes[name].to_numpy() for name in ("value", "se", "students")))
-    ends = both[FIGURE].assign(before=both["value_before"], after=both["value_after"])
-    return changes.merge(ends, on=FIGURE, how="left")
+        stored = metrics[metrics["scope"] == scope].set_index(of_mean).reindex(means.index)
+        parts.append(pd.concat([stored[is_as_stored], means[~is_as_stored]]).reset_index().assign(scope=scope))
+    return pd.concat(parts, ignore_index=True)
 
 
 def _shifts(before: Results, after: Results) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -11,19 +11,20 @@ from scipy.special import stdtrit
 
 from coldstart.results import Results
 from kt_core.errors import SettingsError, suggest
-from kt_core.schemas import METRICS
+from kt_core.schemas import FIGURE, METRICS
 from kt_core.settings import Gate, Settings
 
 DEFAULT_GATE = Gate(max_drop=0.02)
 PASS, FAIL, INCONCLUSIVE, STALE = "pass", "fail", "inconclusive", "stale"
 EXIT_STATUS = {PASS: 0, INCONCLUSIVE: 0, FAIL: 3, STALE: 4}
-FIGURE = ["system", "model", "scope", "skill", "opportunities", "metric"]
 _ALPHA = 0.05
 
 
 def gates_of(settings: Settings) -> list[Gate]:
+    if settings.gates or not settings.baseline:
+        return settings.gates
     phases = [settings.evaluation.early, settings.evaluation.late]
-    return settings.gates or [DEFAULT_GATE.model_copy(update={"opportunities": phases})] * bool(settings.baseline)
+    return [DEFAULT_GATE.model_copy(update={"opportunities": phases})]
 
 
 def check(settings: Settings, models: Sequence[str], baseline: Results | None) -> None:
@@ -37,8 +38,23 @@ def check(settings: Settings, models: Sequence[str], baseline: Results | None) -
             raise SettingsError(f"gates: {gate.metric} is not better when higher or lower. Use floor and ceiling.")
         if gate.model is not None and gate.model not in models:
             raise SettingsError(f"gates: this run has no model {gate.model!r}. {suggest(gate.model, models)}")
-        for label in {*gate.opportunities} - {*settings.evaluation.ranges()}:
-            raise SettingsError(f"gates: add {label} to evaluation.opportunities, so that it is measured.")
+        if unmeasured := set(gate.opportunities) - set(settings.evaluation.ranges()):
+            raise SettingsError(f"gates: add {min(unmeasured)} to evaluation.opportunities, so that it is measured.")
+
+
+def check_baseline(baseline: Results, frozen: Mapping[str, str | None]) -> None:
+    """`frozen` has a digest of the weights of each saved model that this run scores with.
+
+    A gate asks whether the same models do worse on new data. Other models would hide a fall, or make one.
+    """
+    baseline.folder.check(baseline.ledger.predictions())
+    for name, weights in frozen.items():
+        earlier = baseline.ledger.fits.get(name)
+        if earlier is not None and earlier.weights != weights:
+            raise SettingsError(
+                f"The baseline {baseline.folder} was scored with another fit of {name} than this run uses. Score the "
+                "baseline again with these models, or set the two side by side with `coldstart compare`."
+            )
 
 
 def judge(settings: Settings, metrics: pd.DataFrame, changes: pd.DataFrame | None, stale: list[str]) -> dict[str, Any]:
@@ -102,10 +118,9 @@ def _verdict(gate: Gate, row: dict[str, Any], n_gates: int) -> dict[str, Any]:
     value, half = row["value"], float(_multiplier(row["students"], n_gates)) * row["se"]
     room = {"floor": value - limit, "ceiling": limit - value}.get(rule, limit + METRICS[gate.metric].better * value)
     verdict = PASS if room >= half else FAIL if room < -half else INCONCLUSIVE
-    needed = math.ceil(row["students"] * (half / room) ** 2) if verdict == INCONCLUSIVE and room else None
-    reason = (
-        f"about {needed:,} students would settle it ({needed / row['students']:.1f} times the data)" if needed else None
-    )
+    needed, reason = None, None
+    if verdict == INCONCLUSIVE and room:
+        needed, reason = _students_needed(row, row["se"] * abs(room) / half)
     return result | {
         "verdict": verdict,
         "low": value - half,
@@ -113,6 +128,16 @@ def _verdict(gate: Gate, row: dict[str, Any], n_gates: int) -> dict[str, Any]:
         "students_needed": needed,
         "reason": reason,
     }
+
+
+def _students_needed(row: dict[str, Any], se_needed: float) -> tuple[int | None, str]:
+    """In this run. More of them shrink only this run's part of the variance: the baseline's part stays."""
+    of_baseline = (row.get("se_before") or 0.0) ** 2
+    if se_needed**2 <= of_baseline:
+        return None, "more students in this run would not settle it: the baseline needs more too"
+    times = (row["se"] ** 2 - of_baseline) / (se_needed**2 - of_baseline)
+    needed = math.ceil(row["students"] * times)
+    return needed, f"about {needed:,} students would settle it ({times:.1f} times this run's)"
 
 
 def clear_drops(changes: pd.DataFrame, ranges: Sequence[str]) -> list[dict[str, Any]]:

@@ -7,14 +7,19 @@ from datetime import UTC, datetime
 
 import pandas as pd
 
+from coldstart.gates import PASS
 from coldstart.results import Results
 from coldstart.window import moment
 from kt_core.errors import RunFolderError
-from kt_core.lock import locked
-from kt_core.run_folder import RunFolder
-from kt_core.storage import Location
+from kt_core.storage import paths
+from kt_core.storage.draft import Draft
+from kt_core.storage.location import Location
+from kt_core.storage.lock import locked
+from kt_core.storage.run_folder import MANIFEST, RunFolder
 
 _DEEPEST = 3
+# Any of these marks a folder as a run, so that one which has lost its manifest is not passed over.
+_SIGNS_OF_A_RUN = (MANIFEST, paths.GATES, paths.CENSUS)
 COLUMNS = [
     "date",
     "run",
@@ -58,14 +63,17 @@ class History:
         """`auc_within_fold` over all responses, early and late. A run with no results has one row."""
         parts = []
         for run in self.runs:
-            labels = {"date": date_of(run), "run": self.name_of(run), "status": run.manifest.get("status")}
-            if not run.manifest["finished"] or run.is_empty:
-                parts.append(pd.DataFrame([labels | {"status": "empty" if run.manifest["finished"] else "unfinished"}]))
+            labels = {"date": date_of(run), "run": self.name_of(run), "status": _status_of(run)}
+            if not run.ledger.finished or run.is_empty:
+                parts.append(pd.DataFrame([labels]))
                 continue
             wanted = [("scope", "=", "overall"), ("metric", "=", "auc_within_fold")]
             wanted_ranges = ("opportunities", "in", [run.evaluation.early, run.evaluation.late])
-            rows = run.folder.read_table(run.folder.table("metrics"), filters=[*wanted, wanted_ranges])
-            parts.append(rows.to_pandas().assign(**labels))
+            try:
+                parts.append(run.read("metrics", filters=[*wanted, wanted_ranges]).to_pandas().assign(**labels))
+            except RunFolderError as error:
+                self.problems.append(str(error))
+                parts.append(pd.DataFrame([labels | {"status": "damaged"}]))
         return (
             pd.concat(parts, ignore_index=True)
             .reindex(columns=COLUMNS)
@@ -79,33 +87,41 @@ class History:
                 f"Nothing is pruned, since a run that cannot be read may need others. {self.problems[0]}"
             )
         cutoff = moment("--prune-before", before, datetime.now(UTC))
-        needed = {run.manifest["settings"][name] for run in self.runs for name in ("models_from", "baseline")}
-        needed |= {identity for run in self.runs for identity in run.manifest.get("depends_on", [])}
+        needed = {run.ledger.settings[name] for run in self.runs for name in ("models_from", "baseline")}
+        needed |= {identity for run in self.runs for identity in run.ledger.depends_on}
         pruned, spared = [], []
         for run in self.runs:
             # A run with no window is as old as the day it was made, however old its log.
-            date = datetime.fromisoformat(run.manifest["window"]["until"] or run.manifest["created"])
-            if cutoff is None or date >= cutoff or not run.manifest["finished"] or run.is_empty:
+            date = datetime.fromisoformat(run.ledger.window.until or run.ledger.created)
+            if cutoff is None or date >= cutoff or not run.ledger.finished or run.ledger.stages.prepare is None:
                 continue
-            if needed & {str(run.folder), run.manifest["stages"]["prepare"]["id"]}:
+            if needed & {str(run.folder), run.ledger.stages.prepare.id}:
                 spared.append(self.name_of(run))
             elif _prune(run.folder):
                 pruned.append(self.name_of(run))
         return pruned, spared
 
 
+def _status_of(run: Results) -> str | None:
+    ledger = run.ledger
+    if not ledger.finished:
+        return "unfinished"
+    if run.is_empty:
+        return "empty"
+    if ledger.status == PASS and not (ledger.settings["gates"] or ledger.settings["baseline"]):
+        return "no gates"
+    return ledger.status
+
+
 def date_of(run: Results) -> datetime:
     """The end of its window; with none, its last response; with no times, when it was made."""
-    manifest = run.manifest
-    latest = max(
-        (system["latest"] for system in manifest.get("systems", {}).values() if system["latest"]),
-        default=None,
-    )
-    return datetime.fromisoformat(manifest["window"]["until"] or latest or manifest["created"]).astimezone(UTC)
+    ledger = run.ledger
+    latest = max((facts.latest for facts in ledger.systems.values() if facts.latest), default=None)
+    return datetime.fromisoformat(ledger.window.until or latest or ledger.created).astimezone(UTC)
 
 
 def _run_folders(folder: Location, depth: int) -> list[RunFolder]:
-    if (folder / "manifest.json").exists():
+    if any((folder / sign).exists() for sign in _SIGNS_OF_A_RUN):
         return [RunFolder(folder)]
     inner = (
         [folder.at(entry.path) for entry in folder.entries() if not entry.is_file]
@@ -116,10 +132,15 @@ def _run_folders(folder: Location, depth: int) -> list[RunFolder]:
 
 
 def _prune(run: RunFolder) -> bool:
+    """Whether there was anything to delete."""
     with locked(run.root):
-        manifest = run.read_finished()
-        student_rows = [location for location in (run.responses, run.predictions, run.quarantine) if location.exists()]
-        run.write_manifest(manifest | {"pruned": True})
-        for location in student_rows:
-            location.remove()
-    return bool(student_rows)
+        draft = Draft(run)
+        manifest = draft.manifest
+        if manifest.pruned and not manifest.replaced:
+            return False
+        for output in manifest.outputs():
+            output.files = [file for file in output.files if file.path.partition("/")[0] not in paths.STUDENT_ROWS]
+        manifest.pruned = True
+        draft.commit()
+        draft.discard_work()
+    return True

@@ -7,15 +7,16 @@ from typing import Any
 import pandas as pd
 
 from coldstart import console
-from coldstart.engines import Engines
+from coldstart.pipeline.engines import Engines
+from coldstart.pipeline.prepare import describe_logs, open_sources, study_of
 from coldstart.report.tables import account_of
-from coldstart.stages.prepare import describe_logs, open_sources, study_of
 from coldstart.window import Window
+from kt_core.manifest import SystemFacts
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
 from kt_core.settings import Settings
 from kt_spark.evaluation.intervals import MIN_STUDENTS
 from kt_spark.examine import examine
-from kt_spark.prepare import census
+from kt_spark.prepare import count_items
 
 _SKILLS_NAMED = 10
 
@@ -26,15 +27,20 @@ def inspect_logs(settings: Settings) -> dict[str, Any]:
     with Engines(settings) as engines:
         sources = open_sources(settings, study, None, engines.spark)
         logs = {name: examine(engines.spark(), name, source, study) for name, source in sources.items()}
-        counted = pd.concat(census(log, log.items) for log in logs.values())
-    facts = describe_logs(logs)
+        with_rows = [log for log in logs.values() if log.censuses]
+        items = count_items(engines.spark().union([log.responses() for log in with_rows])) if with_rows else {}
+        for log in logs.values():
+            log.blocks.unpersist()
+    facts = describe_logs(logs).model_dump(mode="json", include={"inputs", "systems", "rows"})
+    nothing = pd.DataFrame(columns=["system", "skill", "opportunity", "responses"])
+    counted = pd.concat([part for log in with_rows for part in log.censuses] or [nothing])
     for name, system in facts["systems"].items():
-        counts, items = counted[counted["system"] == name], logs[system["input"]].items
+        counts = counted[counted["system"] == name]
         reached = counts.pivot_table("responses", "skill", "opportunity", "sum", fill_value=0)
         reached = reached.reindex(columns=range(1, LAST_FALLBACK_OPPORTUNITY + 1), fill_value=0)
         system |= {
             "skills": len(reached),
-            "items": int((items["system"] == name).sum()),
+            "items": items.get(name, 0),
             "attrition": reached.sum().astype(int).tolist(),
             "thin_skills": reached.index[reached[3] < MIN_STUDENTS].tolist(),
         }
@@ -45,17 +51,19 @@ def show_inspection(facts: dict[str, Any]) -> None:
     for name, system in facts["systems"].items():
         log, rows = facts["inputs"][system["input"]], system["rows"]
         console.show(f"\nSystem {name}: {', '.join(log['logs'])}")
-        console.show(f"Format: {log['format']}" + (f", {log['files']:,} file(s)" if "files" in log else ""))
+        console.show(f"Format: {log['format']}" + (f", {log['files']:,} file(s)" if log["files"] else ""))
         console.show("Columns: " + ", ".join(f"{role} = {column}" for role, column in log["columns"].items()))
         for table, path in log["side_tables"].items():
             console.show(f"Side table: {table} = {path}")
-        if len(log.get("skill_models", [])) > 1:
+        if len(log["skill_models"]) > 1:
             console.show(f"Skill models: {', '.join(log['skill_models'])}")
         console.show(
             f"{rows['kept']:,} responses, {system['students']:,} students, {system['items']:,} items, "
             f"{system['skills']:,} skills. Retries: {system['retry_share']:.1%} of responses."
         )
-        console.show_table("The account of rows", account_of(system))
+        console.show_table(
+            "The account of rows", account_of(SystemFacts(**{key: system[key] for key in SystemFacts.model_fields}))
+        )
         attrition = pd.DataFrame([system["attrition"]], columns=range(1, len(system["attrition"]) + 1))
         console.show_table("Responses at each opportunity, all skills", attrition)
         thin = system["thin_skills"]

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import inspect
 import os
 import pkgutil
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import product
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from coldstart.catalog import known_models
+from coldstart.catalog import BUILT_IN, known_models
+from coldstart.own_code import OwnCode
 from kt_core.errors import SettingsError, suggest
+from kt_core.manifest import Fit, ModelDescription
 from kt_core.settings import Settings
 from kt_ray.models.base import Model
 from kt_ray.models.tuned import Tuned
 
 _MAX_CANDIDATES = 64
-
-# What the manifest keeps of a model: {"class": "module:Class", "code": a hash, "candidates": [its settings, ...]}.
-Description = dict[str, Any]
 
 
 def build_model(name: str, settings: Mapping[str, Any]) -> Model:
@@ -54,41 +50,52 @@ def named_models(settings: Settings, given: Mapping[str, Model]) -> dict[str, Mo
     return {name: build_model(name, own) for name, own in wanted.items() if name not in given} | dict(given)
 
 
-def describe(model: Model) -> Description:
-    candidates = model.candidates if isinstance(model, Tuned) else (model,)
+def _candidates(model: Model) -> tuple[Model, ...]:
+    return model.candidates if isinstance(model, Tuned) else (model,)
+
+
+def _catalog_name(model_class: type[Model]) -> str:
+    """A run stores this, and not a built-in class's path, so that classes can move."""
+    path = f"{model_class.__module__}:{model_class.__qualname__}"
+    return next((name for name, (target, _) in BUILT_IN.items() if target == path), path)
+
+
+def own_code_of(model: Model) -> OwnCode | None:
+    """None for a built-in model."""
+    first = _candidates(model)[0]
+    return None if _catalog_name(type(first)) in BUILT_IN else OwnCode(first)
+
+
+def describe(model: Model, own_code: OwnCode | None) -> ModelDescription:
+    candidates = _candidates(model)
     model_class = type(candidates[0])
     if hidden := vars(candidates[0]).keys() - {*_settings_of(model_class)}:
         raise SettingsError(
             f"{model_class.__name__}.{min(hidden)} must be a dataclass field, so that a run records it."
         )
-    as_json = TypeAdapter(Any)
-    return {
-        "class": f"{model_class.__module__}:{model_class.__qualname__}",
-        "code": _code_of(model_class),
-        "candidates": [
-            as_json.dump_python({key: getattr(one, key) for key in _settings_of(model_class)}, mode="json")
-            for one in candidates
-        ],
-    }
+    settings = [{key: getattr(one, key) for key in _settings_of(model_class)} for one in candidates]
+    return ModelDescription(
+        model=_catalog_name(model_class),
+        candidates=TypeAdapter(Any).dump_python(settings, mode="json"),
+        sources=own_code.sources if own_code else {},
+    )
 
 
-def _code_of(model_class: type[Model]) -> str | None:
-    """So that an edit to the user's own class is noticed. One typed into a console has no source to read."""
-    with suppress(OSError, TypeError):
-        if not model_class.__module__.startswith("kt_ray."):
-            return hashlib.sha256(inspect.getsource(model_class).encode()).hexdigest()[:12]
-    return None
-
-
-def restore(name: str, description: Description) -> Model:
-    model_class = _import(description["class"])
-    if _code_of(model_class) != description["code"]:
-        raise SettingsError(f"The code of {description['class']} has changed since {name} was fitted. Fit it again.")
+def restore(name: str, fit: Fit) -> Model:
+    """The model that made a fit. A user's own must still have the source that it had then."""
+    description = fit.description
+    assert description is not None
+    model_class = _import(BUILT_IN[description.model][0] if description.model in BUILT_IN else description.model)
     combinations = [
         {key: _choices(name, model_class, key, value)[0] for key, value in settings.items()}
-        for settings in description["candidates"]
+        for settings in description.candidates
     ]
-    return _assemble(name, model_class, combinations)
+    model = _assemble(name, model_class, combinations)
+    own_code = own_code_of(model)
+    for part, source in description.sources.items():
+        if own_code is not None and own_code.sources.get(part) != source:
+            raise SettingsError(f"The code of {part} has changed since {name} was fitted. Fit it again.")
+    return model
 
 
 def _assemble(name: str, model_class: type[Model], combinations: list[dict[str, Any]]) -> Model:

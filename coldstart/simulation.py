@@ -10,8 +10,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from kt_core.errors import RunFolderError, SettingsError
-from kt_core.run_folder import new_file
-from kt_core.storage import Location
+from kt_core.storage.location import Location
+from kt_core.storage.run_folder import new_file
 
 _ROWS_PER_PIECE = 1_000_000
 _ITEMS_PER_SKILL = 20

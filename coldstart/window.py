@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
 from zoneinfo import ZoneInfo
 
 from kt_core.errors import SettingsError
+from kt_core.manifest import WindowDates
 from kt_core.settings import Settings
 
 _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
@@ -22,11 +22,11 @@ class Window:
     as_of: datetime
 
     @classmethod
-    def resolve(cls, settings: Settings, stored: dict[str, Any] | None = None) -> Window:
+    def resolve(cls, settings: Settings, stored: WindowDates | None = None) -> Window:
         """A run that is asked the same thing again keeps its dates, though the day has changed."""
-        if stored is not None and stored["asked"] == _asked(settings):
-            since, until, as_of = (stored[name] and datetime.fromisoformat(stored[name]) for name in _ASKED[:3])
-            return cls(since, until, as_of)
+        if stored is not None and stored.as_of is not None and stored.asked == _asked(settings):
+            since, until = (datetime.fromisoformat(end) if end else None for end in (stored.since, stored.until))
+            return cls(since, until, datetime.fromisoformat(stored.as_of))
         today = datetime.now(ZoneInfo(settings.time_zone)).replace(hour=0, minute=0, second=0, microsecond=0)
         as_of = moment("as_of", settings.as_of, today) or today
         since, until = moment("since", settings.since, as_of), moment("until", settings.until, as_of)
@@ -38,9 +38,9 @@ class Window:
             raise SettingsError(f"max_age: write a span such as 36h or 2d, not {settings.max_age!r}.")
         return cls(since, until, as_of)
 
-    def describe(self, settings: Settings) -> dict[str, Any]:
-        instants = {"since": self.since, "until": self.until, "as_of": self.as_of}
-        return {name: value and value.isoformat() for name, value in instants.items()} | {"asked": _asked(settings)}
+    def describe(self, settings: Settings) -> WindowDates:
+        since, until = (end.isoformat() if end else None for end in (self.since, self.until))
+        return WindowDates(since=since, until=until, as_of=self.as_of.isoformat(), asked=_asked(settings))
 
 
 def _asked(settings: Settings) -> dict[str, str | None]:

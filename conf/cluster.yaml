@@ -12,4 +12,4 @@ ray:
   # gpus_per_fit: 1                # A card for each fold. Unset, up to four folds share one.
   # memory_gb_per_fit: 4
 
-max_training_responses: 2000000    # For each fit. Every response is still predicted.
+max_training_responses: 2000000    # For each fold, shared by all models. Every response is still predicted.

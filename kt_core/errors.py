@@ -28,6 +28,10 @@ class RunFolderError(ColdstartError):
     """The run folder is not in a state that allows the command."""
 
 
+class DamagedFileError(RunFolderError):
+    """A file that the manifest lists is missing, or is not as it was written."""
+
+
 class SetupError(ColdstartError):
     """The machine or cluster lacks something that the run needs."""
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from kt_core.machine import cache_folder
+from kt_core.source_code import sources_used_by
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -62,25 +63,19 @@ def _cached_source(name: str) -> Path | None:
     """A copy of a module, in a folder named for its content and that of the modules it uses.
 
     numba keeps machine code beside a function's file, and checks only that file. With the copy as that file, a
-    change to a kernel in another module is noticed, and code that Spark ships in a new zip for each run is not
-    compiled each time.
+    change to a kernel or constant in another module is noticed, and code that Spark ships in a new zip for each
+    run is not compiled each time.
     """
     module = sys.modules[name]
     home = Path(inspect.getfile(module)).parent
     root = home / "__pycache__" if home.is_dir() and os.access(home, os.W_OK) else cache_folder()
     if root is None:
         return None
-    digest = hashlib.sha256("".join(sorted(_sources(name))).encode()).hexdigest()[:16]
+    sources = sources_used_by(name, lambda package: package.startswith("kt_"))
+    digest = hashlib.sha256("".join(sorted(sources.values())).encode()).hexdigest()[:16]
     copy = root / "kernels" / digest / f"{name}.py"
     with suppress(OSError):  # It is there already, or else this process compiles for itself.
         copy.parent.mkdir(parents=True, exist_ok=True)
         with copy.open("x", encoding="utf-8") as file:
             file.write(inspect.getsource(module))
     return copy if copy.exists() and os.access(copy.parent, os.W_OK) else None
-
-
-@cache
-def _sources(name: str) -> set[str]:
-    module = sys.modules[name]
-    used = {str(getattr(value, "__module__", name)) for value in vars(module).values()} - {name}
-    return {inspect.getsource(module)}.union(*(_sources(other) for other in used if other.startswith("kt_")))

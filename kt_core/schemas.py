@@ -2,16 +2,20 @@
 
 from typing import NamedTuple
 
+# The column of `responses` that holds, as bits, the folds whose training samples have the row.
+TRAINS_FOLDS = "trains_folds"
 # The columns of `predictions`, which a group column may not be named after. `responses` lacks the last four.
 PREDICTIONS = (
     *("system", "student", "response_id", "position", "timestamp", "item", "skill", "opportunity", "correct"),
-    *("fold", "item_seen", "scored", "model", "p", "p_mastered", "fallback"),
+    *("fold", "item_seen", "skill_seen", "scored", "model", "p", "p_mastered", "fallback"),
 )
 
 # The prefix of a column of `responses` that holds predictions logged with the answers.
 LOGGED = "logged_p_"
 # Fallback rates are kept for each opportunity up to this one, which stands for all later ones too.
 LAST_FALLBACK_OPPORTUNITY = 8
+# The columns that say which figure a row of `metrics` is.
+FIGURE = ["system", "model", "scope", "skill", "opportunities", "metric"]
 
 
 class Metric(NamedTuple):

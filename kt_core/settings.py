@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from kt_core.ranges import parse_range
-from kt_core.schemas import LOGGED, METRICS, PREDICTIONS
+from kt_core.schemas import LOGGED, METRICS, PREDICTIONS, TRAINS_FOLDS
 
 DEFAULT_SYSTEM = "default"
 
@@ -52,7 +52,7 @@ def _known_metric(name: str) -> str:
 
 
 def _usable_group(name: str) -> str:
-    if name.lower() in PREDICTIONS or name.startswith(LOGGED):
+    if name.lower() in (*PREDICTIONS, TRAINS_FOLDS) or name.startswith(LOGGED):
         raise ValueError("the run folder has a column of this name already; rename the log's column")
     return name
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kt_core.run_folder import RunFolder, file_name
-from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
-from kt_core.storage import Location
+from kt_core.manifest import Fit, StoredFile, SystemFacts
+from kt_core.storage.location import Location
+from kt_core.storage.paths import file_name
+from kt_core.storage.run_folder import RunFolder
+from kt_core.storage.workspace import Workspace
+from kt_core.training_sample import TrainingSample
 from kt_ray.models.base import Model
 
 # The fit on all students, which gives a per-skill model's reported parameters and predicts nothing.
@@ -22,11 +26,20 @@ _MOST_ROWS_PER_TASK = 4_000_000
 _ROWS_WORTH_OF_A_SKILL = 500
 
 
+class SavedFit(NamedTuple):
+    """A model that an earlier run fitted."""
+
+    run: RunFolder
+    fit: Fit
+
+
 @dataclass(frozen=True)
 class Task:
-    responses: Location
-    run: RunFolder  # Where the task writes.
+    prepared: RunFolder  # The run that holds `responses`.
+    responses: list[StoredFile]
+    workspace: Workspace  # Where the task writes.
     name: str
+    fit_id: str
     model: Model
     system: str
     # Unique among the model's tasks, and part of the name of each file that the task writes.
@@ -34,60 +47,40 @@ class Task:
     # A per-skill task has the skills from the first to the last of these, in every fold.
     skills: tuple[str, str] | None
     folds: tuple[int, ...]
-    rows: int
+    rows: int  # A measure of its cost.
     seed: int
-    max_training_responses: int
-    # Training rows by (skill, fold); the skill is None for a whole-log model.
-    training_rows: dict[tuple[str | None, int], int]
-    # (fold, opportunity): the training students' rate of right answers, for skills that they never met.
+    # (fold, opportunity): the training sample's rate of right answers, for skills that it never met.
     fallback: NDArray[np.float64]
-    # If given, nothing is fitted: this folder holds the saved fits.
-    saved: Location | None = None
+    # If given, nothing is fitted.
+    saved: SavedFit | None = None
+    # A digest of the user's code that the model needs its worker to import, if there is any.
+    own_code: str | None = None
 
     @property
     def receipt(self) -> Location:
-        """Written last, so a task with a receipt is finished."""
-        return self.run.model(self.name) / f"{self.part}.json"
+        """It holds the task's `FitPart`, and is written last, so a task with a receipt is finished."""
+        return self.workspace.root / f"{self.part}.json"
 
 
-def plan(name: str, model: Model, census: pd.DataFrame, trained_on: pd.DataFrame, **shared: Any) -> list[Task]:
-    """`census` counts the responses to predict; `trained_on` those that the models learn, or learned, from."""
+def plan(
+    model: Model, census: pd.DataFrame, systems: Mapping[str, SystemFacts], sample: TrainingSample, **shared: Any
+) -> list[Task]:
+    """`census` counts the responses to predict. `shared` holds the fields of `Task` that all the tasks share."""
     tasks = []
     for system, counts in census.groupby("system"):
-        training = trained_on[trained_on["system"] == system]
-        folds = tuple(range(training["fold"].max() + 1))
-        prefix = file_name(str(system))
-        common = {"name": name, "model": model, "system": system, "fallback": _fallback(training), **shared}
-        by_skill = training.pivot_table("responses", "skill", "fold", "sum", fill_value=0)
-        available = by_skill.rsub(by_skill.sum(axis=1), axis=0)
-        available[ALL_STUDENTS] = by_skill.sum(axis=1)
+        facts, prefix = systems[system], file_name(system)
+        common = {"model": model, "system": system, "fallback": sample.fallback(system, len(facts.folds)), **shared}
         if model.per_skill:
             sizes = counts.groupby("skill")["responses"].sum()
             for number, (_, packed) in enumerate(sizes.groupby(_pack(sizes.to_numpy()))):
+                skills, folds = (packed.index[0], packed.index[-1]), tuple(facts.tested_folds)
                 tasks.append(
-                    Task(
-                        part=f"{prefix}.{number:04}",
-                        skills=(packed.index[0], packed.index[-1]),
-                        folds=folds,
-                        rows=int(packed.sum()),
-                        training_rows=available.reindex(packed.index, fill_value=0).stack().to_dict(),
-                        **common,
-                    )
+                    Task(part=f"{prefix}.{number:04}", skills=skills, folds=folds, rows=packed.sum(), **common)
                 )
         else:
-            for fold in folds:
-                rows = int(available[fold].sum())
-                part = f"{prefix}.fold{fold}"
-                tasks.append(
-                    Task(
-                        part=part,
-                        skills=None,
-                        folds=(fold,),
-                        rows=rows,
-                        training_rows={(None, fold): rows},
-                        **common,
-                    )
-                )
+            for fold in facts.tested_folds:
+                rows = counts.loc[counts["fold"] != fold, "responses"].sum()
+                tasks.append(Task(part=f"{prefix}.fold{fold}", skills=None, folds=(fold,), rows=rows, **common))
     return tasks
 
 
@@ -96,13 +89,3 @@ def _pack(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
     cost = sizes + _ROWS_WORTH_OF_A_SKILL
     target = np.clip(cost.sum() / _TASKS_PER_SYSTEM, _FEWEST_ROWS_PER_TASK, _MOST_ROWS_PER_TASK)
     return ((np.cumsum(cost) - cost / 2) // target).astype(np.int64)
-
-
-def _fallback(census: pd.DataFrame) -> NDArray[np.float64]:
-    """Each opportunity's rate among the other folds, drawn toward their overall rate where it is thin."""
-    counts = np.zeros((census["fold"].max() + 1, LAST_FALLBACK_OPPORTUNITY, 2))
-    cells = (census["fold"], np.minimum(census["opportunity"], LAST_FALLBACK_OPPORTUNITY) - 1)
-    np.add.at(counts, cells, census[["rights", "responses"]].to_numpy())
-    rights, responses = np.moveaxis(counts.sum(axis=0) - counts, 2, 0)
-    overall = (rights.sum(axis=1, keepdims=True) + 1) / (responses.sum(axis=1, keepdims=True) + 2)
-    return np.asarray((rights + 2 * overall) / (responses + 2))

@@ -69,6 +69,9 @@ def run_tasks(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progre
             needs |= {"num_cpus": 0} if number < n_extra else {}
             # Only a task whose worker died is retried: an exception would just happen again.
             options = {"max_retries": settings.retries, "name": f"{task.name}.{task.part}", **needs}
+            if task.own_code is not None:
+                # A worker keeps the modules that it has imported, and Ray starts new workers for a new environment.
+                options["runtime_env"] = {"env_vars": {"COLDSTART_OWN_CODE": task.own_code}}
             pending.append(_remote(bool(needs.get("num_gpus"))).options(**options).remote(work, task))
         while pending:
             progress(len(tasks) - len(pending), len(tasks))

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from kt_core.run_folder import FORMAT_VERSION, damaged, file_name
-from kt_core.storage import Location
+from kt_core.manifest import FitPart, StoredFile
+from kt_core.storage import paths, version_1
 from kt_ray.models.base import Weights
 from kt_ray.models.fitted import Fitted
-from kt_ray.plan import ALL_STUDENTS, Task
+from kt_ray.plan import ALL_STUDENTS, SavedFit, Task
 
 # By (skill, fold). The skill is None for a whole-log model.
 Fits = dict[tuple[str | None, int], Fitted]
@@ -36,7 +36,7 @@ PARAMETERS = pa.schema(
 _INDEX = "index.json"
 
 
-def save(task: Task, fits: Fits) -> None:
+def save(task: Task, fits: Fits) -> list[StoredFile]:
     bounds = task.model.bounds()
     numbers, arrays, index = [], {}, []
     for number, ((skill, fold), fitted) in enumerate(fits.items()):
@@ -48,47 +48,53 @@ def save(task: Task, fits: Fits) -> None:
                 shown_fold = None if fold == ALL_STUDENTS else fold
                 numbers.append((task.system, task.name, skill, shown_fold, name, float(value), on_bound))
         index.append({"skill": skill, "fold": fold, "skills": fitted.skills.tolist(), "items": fitted.items.tolist()})
-    description = json.dumps({"format_version": FORMAT_VERSION, "fits": index})
-    arrays[_INDEX] = np.frombuffer(description.encode(), np.uint8)
-    folder = task.run.model(task.name)
-    (folder / f"{task.part}.safetensors").write_bytes(safetensors.save(arrays))
+    arrays[_INDEX] = np.frombuffer(json.dumps({"fits": index}).encode(), np.uint8)
     columns = list(zip(*numbers, strict=True)) or [()] * len(PARAMETERS)
-    (folder / f"{task.part}.parquet").write_table(pa.table(columns, schema=PARAMETERS))
+    arrays_path, numbers_path = (paths.saved_model(task.name, task.part, kind) for kind in ("safetensors", "parquet"))
+    return [
+        task.workspace.write_bytes(arrays_path, safetensors.save(arrays)),
+        task.workspace.write_table(numbers_path, pa.table(columns, schema=PARAMETERS)),
+    ]
 
 
-def load(task: Task, folder: Location) -> Fits:
+def load(task: Task, saved: SavedFit) -> Fits:
     """The saved fits of the task's system, skills and folds."""
     fits: Fits = {}
-    prefix = f"{file_name(task.system)}."
-    for entry in folder.entries():
-        if not (entry.base_name.startswith(prefix) and entry.base_name.endswith(".json")):
-            continue
-        part = entry.base_name.removesuffix(".json")
-        try:
-            receipt = (folder / entry.base_name).read_json()
-            if task.skills is None:
-                is_needed = receipt["folds"] == list(task.folds)
-            else:
-                is_needed = receipt["skills"][0] <= task.skills[1] and task.skills[0] <= receipt["skills"][1]
-            if is_needed:
-                fits |= _load_part(task, folder, part)
-        except (OSError, ValueError, KeyError, SafetensorError, pa.ArrowException) as error:
-            raise damaged(folder / part, error) from None
+    for part in saved.fit.parts:
+        if task.skills is None or part.skills is None:
+            is_needed = part.folds == task.folds
+        else:
+            is_needed = part.skills[0] <= task.skills[1] and task.skills[0] <= part.skills[1]
+        if is_needed and part.system == task.system:
+            fits |= _load_part(task, saved, part)
     return fits
 
 
-def _load_part(task: Task, folder: Location, part: str) -> Fits:
-    arrays = safetensors.load((folder / f"{part}.safetensors").read_bytes())
+def read_parameters(saved: SavedFit, part: FitPart) -> pa.Table:
+    table = saved.run.read_table(_file(part, "parquet"))
+    if saved.fit.format_version == 1 and len(table):
+        return version_1.parameters(table, {table["model"][0].as_py(): saved.fit})
+    return table
+
+
+def _file(part: FitPart, ending: str) -> StoredFile:
+    return next(file for file in part.within(paths.MODELS) if file.path.endswith(ending))
+
+
+def _load_part(task: Task, saved: SavedFit, part: FitPart) -> Fits:
+    file = _file(part, "safetensors")
+    try:
+        arrays = safetensors.load(saved.run.read_bytes(file))
+    except SafetensorError as error:  # A file of version 1 has no checksum.
+        raise saved.run.damaged(file, str(error)) from None
     description = json.loads(arrays.pop(_INDEX).tobytes())
-    if description["format_version"] != FORMAT_VERSION:
-        raise ValueError(f"it has format version {description['format_version']}; upgrade kt-coldstart")
     index = description["fits"]
     weights: dict[tuple[str | None, int], Weights] = {(fit["skill"], fit["fold"]): {} for fit in index}
     in_order = list(weights.values())
     for key, array in arrays.items():
         number, _, name = key.partition("/")
         in_order[int(number)][name] = array
-    numbers = (folder / f"{part}.parquet").read_table()
+    numbers = read_parameters(saved, part)
     columns = (
         numbers["skill"],
         pc.fill_null(numbers["fold"], ALL_STUDENTS),

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kt_core.manifest import FitPart
 from kt_ray import saving
 from kt_ray.plan import Task
-from kt_ray.shards import HISTORY_COLUMNS, shards
+from kt_ray.shards import HISTORY_COLUMNS, shards, tested_rows
 from kt_ray.task import predict_table
 
 _AFTER_EVERYTHING = np.iinfo(np.int32).max
@@ -22,7 +23,8 @@ def write_states(task: Task) -> None:
     assert task.saved is not None
     fits = saving.load(task, task.saved)
     columns = [*HISTORY_COLUMNS, "opportunity"]
-    for number, shard in enumerate(shards(task.responses, task.system, task.skills, task.folds, columns)):
+    receipt = FitPart(name=task.part, system=task.system, skills=task.skills, folds=task.folds)
+    for number, shard in enumerate(shards(task, tested_rows(task), columns)):
         practised = shard.group_by(["student", "skill", "fold"]).aggregate(
             [("opportunity", "max"), ("timestamp", "max")]
         )
@@ -47,5 +49,6 @@ def write_states(task: Task) -> None:
             "last_practised": practised["timestamp_max"],
             "fallback": made["fallback"],
         }
-        task.run.prediction_file(task.name, f"{task.part}.{number:05}").write_table(pa.table(states))
-    task.receipt.write_json({})
+        receipt.files.append(task.workspace.write_table(f"{task.part}.{number:05}.parquet", pa.table(states)))
+        receipt.rows += len(made)
+    task.receipt.write_text(receipt.model_dump_json())

@@ -5,66 +5,54 @@ from __future__ import annotations
 import time
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_core.run_folder import prediction_rows
+from kt_core.manifest import FitPart, StoredFile
+from kt_core.predictions import prediction_rows
+from kt_core.schemas import TRAINS_FOLDS
+from kt_core.storage import paths
 from kt_ray import saving
 from kt_ray.models.fitted import fit, fitting_units
 from kt_ray.models.tabular import sorted_histories
 from kt_ray.plan import ALL_STUDENTS, Task
-from kt_ray.shards import HISTORY_COLUMNS, draws, shards
+from kt_ray.shards import HISTORY_COLUMNS, shards, tested_rows
 
 
 def run_task(task: Task) -> None:
     started = time.process_time()
-    receipt: dict[str, Any] = {"system": task.system, "skills": task.skills, "folds": task.folds}
+    receipt = FitPart(name=task.part, system=task.system, skills=task.skills, folds=task.folds)
     if task.saved is None:
-        fits, receipt["smallest_training_share"] = _fit(task)
-        saving.save(task, fits)
+        fits = _fit(task)
+        receipt.files += saving.save(task, fits)
     else:
         fits = saving.load(task, task.saved)
-    receipt |= _write_predictions(task, fits)
-    task.receipt.write_json(receipt | {"seconds": time.process_time() - started})
+    receipt.files += _write_predictions(task, fits, receipt)
+    receipt.seconds = round(time.process_time() - started, 3)
+    task.receipt.write_text(receipt.model_dump_json())
 
 
-def _fit(task: Task) -> tuple[saving.Fits, float]:
-    """The fits, and the smallest share of its training students that any of them had to make do with."""
-    shares = {key: min(1.0, task.max_training_responses / max(n, 1)) for key, n in task.training_rows.items()}
-    table = pa.concat_tables(_training_sample(task, shares))
-    if not len(table):
-        return {}, 0.0
+def _fit(task: Task) -> saving.Fits:
+    own_folds = sum(1 << fold for fold in task.folds)
+    in_a_sample = pc.bit_wise_and(pc.field(TRAINS_FOLDS), own_folds) != 0
+    tables = list(shards(task, in_a_sample, [*HISTORY_COLUMNS, TRAINS_FOLDS]))
+    if not tables:
+        return {}
+    table = pa.concat_tables(tables)
     histories, rows = sorted_histories(table, task.model.per_skill)
-    first_rows = rows[histories.offsets[:-1]]
-    fold_of, draw = table["fold"].to_numpy()[first_rows], draws(table["student"].take(first_rows), task.seed)
-    del table
+    trains_folds = table[TRAINS_FOLDS].to_numpy()[rows[histories.offsets[:-1]]]
+    del table, tables
     fits: saving.Fits = {}
     for skill, students in fitting_units(histories, task.model):
         for fold in task.folds if skill is None else (*task.folds, ALL_STUDENTS):
-            training = students[(fold_of[students] != fold) & (draw[students] <= shares[skill, fold])]
+            training = students if fold == ALL_STUDENTS else students[trains_folds[students] >> fold & 1 == 1]
             if training.size:
                 # The system is no part of the seed, so that it gets the same fits alone as beside others.
                 rng = np.random.default_rng([task.seed, fold - ALL_STUDENTS, zlib.crc32((skill or "").encode())])
                 fits[skill, fold] = fit(task.model, histories.select(training), rng)
-    return fits, min(shares.values())
-
-
-def _training_sample(task: Task, shares: dict[tuple[str | None, int], float]) -> Iterator[pa.Table]:
-    """The rows that any of the task's fits will train on."""
-    other_folds = None if task.skills else [fold for fold in range(len(task.fallback)) if fold not in task.folds]
-    largest: dict[str | None, float] = {}
-    for (skill, _), share in shares.items():
-        largest[skill] = max(share, largest.get(skill, 0))
-    for shard in shards(task.responses, task.system, task.skills, other_folds, HISTORY_COLUMNS):
-        if min(largest.values()) < 1:
-            limits = np.array(list(largest.values()))
-            if task.skills:
-                limits = limits[pc.index_in(shard["skill"], pa.array(list(largest))).to_numpy()]
-            shard = shard.filter(draws(shard["student"], task.seed) <= limits)
-        yield shard
+    return fits
 
 
 def predict_table(task: Task, fits: saving.Fits, table: pa.Table) -> pa.Table:
@@ -84,19 +72,17 @@ def predict_table(task: Task, fits: saving.Fits, table: pa.Table) -> pa.Table:
     return prediction_rows(table, task.name, p, mastered, fallback)
 
 
-def _write_predictions(task: Task, fits: saving.Fits) -> dict[str, int]:
-    counts = {"rows": 0, "fallback": 0, "with_state": 0}
+def _write_predictions(task: Task, fits: saving.Fits, receipt: FitPart) -> list[StoredFile]:
+    """Counts them in the receipt, too."""
 
     def scored() -> Iterator[pa.Table]:
-        for shard in shards(task.responses, task.system, task.skills, None if task.skills else task.folds):
+        for shard in shards(task, tested_rows(task)):
             predicted = predict_table(task, fits, shard)
             if not pc.all(predicted["scored"]).as_py():
                 predicted = predicted.filter(predicted["scored"])
-            counts["rows"] += len(predicted)
-            counts["fallback"] += pc.sum(predicted["fallback"], min_count=0).as_py()
-            counts["with_state"] += len(predicted) - predicted["p_mastered"].null_count
-            if len(predicted):
-                yield predicted
+            receipt.rows += len(predicted)
+            receipt.fallback += pc.sum(predicted["fallback"], min_count=0).as_py()
+            receipt.with_state += len(predicted) - predicted["p_mastered"].null_count
+            yield predicted
 
-    task.run.write_student_rows(task.run.prediction_file(task.name, task.part), scored())
-    return counts
+    return task.workspace.write_student_rows(paths.predictions(task.name, task.part, task.fit_id), scored())

@@ -28,19 +28,18 @@ class Account:
     # Responses kept, by the rules that applied to them.
     kept_with: Counter[str] = field(default_factory=Counter)
     students_by_fold: Counter[str] = field(default_factory=Counter)
+    in_window_by_fold: Counter[str] = field(default_factory=Counter)  # Responses.
     # Responses by (the answer before, whether the item is the same, whether the answer is).
     follow: Counter[tuple[int, bool, bool]] = field(default_factory=Counter)
     kept: int = 0
-    scored: int = 0
     digest: int = 0  # Of the responses kept: equal for logs that differ only in what is dropped.
     latest: int | None = None
     notes: list[str] = field(default_factory=list)
 
     def add(self, other: Account) -> None:
-        for name in ("dropped", "kept_with", "students_by_fold", "follow"):
+        for name in ("dropped", "kept_with", "students_by_fold", "in_window_by_fold", "follow"):
             getattr(self, name).update(getattr(other, name))
         self.kept += other.kept
-        self.scored += other.scored
         self.digest ^= other.digest
         self.saw(pa.array([other.latest], pa.int64()))
 
@@ -73,7 +72,6 @@ class Account:
             "rows": {"read": self.read, "kept": self.kept, "dropped": dict(sorted((+self.dropped).items()))},
             "kept_with": dict(sorted((+self.kept_with).items())),
             "students": self.students_by_fold.total(),
-            "scored": self.scored,
             "retry_share": self.retry_share,
             "latest": None if self.latest is None else (epoch + timedelta(microseconds=self.latest)).isoformat(),
             "digest": f"{self.digest:016x}",

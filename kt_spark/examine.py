@@ -1,31 +1,30 @@
-"""Reading one log to the end and deciding whether it can be used. Nothing is written here."""
+"""Reading one log to the end and deciding whether it can be used. Nothing is written to the run folder here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark import RDD, SparkContext
+from pyspark import RDD, SparkContext, StorageLevel
 
 from kt_core.errors import InputError
 from kt_core.hashing import Hashes, hash_text
 from kt_spark import copies
-from kt_spark.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, FATAL, INACTIVE, Account, Tally
+from kt_spark.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, FATAL, INACTIVE, Account, Tally, by_system
 from kt_spark.arrays import columns_of, mask
 from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_tables, split_table
-from kt_spark.numbering import Block, item_folds, keep_responses, merged_item_folds, student_folds
+from kt_spark.folds import Folds, fold_note, fold_objections, folds_of
+from kt_spark.numbering import Block, census, keep_responses, student_folds, summed_census
 from kt_spark.reading.lookup import Lookup
 from kt_spark.reading.source import Source
 from kt_spark.reading.times import DAY_FIRST, MONTH_FIRST, UNDECIDED
 from kt_spark.rules import RowRules
 from kt_spark.study import Decisions, Study
-
-Made = TypeVar("Made")
 
 ROWS_PER_BLOCK = 1_000_000
 _LONG_HISTORY = 2000
@@ -41,32 +40,62 @@ class Shuffled:
     exchange: Exchange
     decisions: Decisions
 
-    def map(self, use: Callable[[int, Block], Made]) -> RDD[Made]:
+    def blocks(self) -> RDD[Block]:
+        """Spark keeps them on its disks, since the passes that follow all start from them."""
         reader, study, decisions = self.source.reader, self.study, self.decisions
-        return self.exchange.map(
-            lambda number, blocks: [use(number, keep_responses(join_tables(blocks), reader, study, decisions))]
-        )
+        blocks = self.exchange.map(lambda _, parts: [keep_responses(join_tables(parts), reader, study, decisions)])
+        return blocks.persist(StorageLevel.DISK_ONLY)
 
 
 @dataclass(frozen=True)
 class Examined:
-    rows: Shuffled
+    source: Source
+    blocks: RDD[Block]
     accounts: dict[str, Account]
-    items: pd.DataFrame
-    # Each system's folds, in the order in which they are numbered.
-    folds: dict[str, list[str]]
+    folds: dict[str, Folds]
+    retries_dropped: frozenset[str]
+    # Of each block, with each fold as its label.
+    censuses: list[pd.DataFrame]
     # Why the log, though readable, cannot be studied as it is.
     objections: list[str]
 
-    @property
-    def source(self) -> Source:
-        return self.rows.source
+    def responses(self) -> RDD[pa.Table]:
+        """A table for each block that has any."""
+        folds = self.folds
+        with_rows = self.blocks.filter(lambda block: len(block.responses) > 0)
+        return with_rows.map(lambda block: _number_folds(block.responses, folds))
+
+    def census(self) -> pd.DataFrame:
+        counts = summed_census(self.censuses)
+        numbers = {(system, label): k for system, own in self.folds.items() for k, label in enumerate(own.labels)}
+        tested = {(system, own.labels[k]) for system, own in self.folds.items() for k in own.tested}
+        labels = pd.MultiIndex.from_frame(counts[["system", "fold"]])
+        return counts.assign(fold=labels.map(numbers).astype(np.int32), scored=counts["scored"] * labels.isin(tested))
 
     def own_folds(self) -> list[pd.Series]:
         """For a log with a fold column: hashes of each student's fold, by student."""
         if "fold" not in self.source.reader.layout.columns:
             return []
-        return self.rows.map(lambda _, block: student_folds(block.responses)).collect()
+        return self.blocks.map(lambda block: student_folds(block.responses)).collect()
+
+
+def _number_folds(responses: pa.Table, folds: dict[str, Folds]) -> pa.Table:
+    """With each fold as its number, and with only the folds that are tested marked as scored."""
+    fold, is_tested = np.zeros(len(responses), np.int32), np.zeros(len(responses), np.bool_)
+    for system, own in by_system(responses["system"].combine_chunks()):
+        fold[own] = pc.index_in(responses["fold"].filter(own), pa.array(folds[system].labels))
+        is_tested[own] = np.isin(fold[own], folds[system].tested)
+    changed = {"fold": fold, "scored": is_tested & np.asarray(responses["scored"])}
+    return pa.table({name: changed.get(name, responses[name]) for name in responses.column_names})
+
+
+class _Pass(NamedTuple):
+    """What one pass over the shuffled rows made and found."""
+
+    blocks: RDD[Block]
+    tally: Tally
+    copied: pd.DataFrame  # The patterns that look like copied answers.
+    censuses: list[pd.DataFrame]
 
 
 def examine(context: SparkContext, system: str, source: Source, study: Study) -> Examined:
@@ -84,18 +113,20 @@ def examine(context: SparkContext, system: str, source: Source, study: Study) ->
         _check_bad_rows(source, of_rows, counted_all=False)
 
     rows = Shuffled(source, study, exchange, Decisions(study.retries_dropped or frozenset()))
-    tally, copied, items = _look(rows, of_rows)
+    found = _look(rows, of_rows)
     if reading.retries == "auto" and study.retries_dropped is None:
-        with_retries = frozenset(name for name, account in tally.accounts.items() if account.logs_every_attempt)
+        with_retries = frozenset(name for name, account in found.tally.accounts.items() if account.logs_every_attempt)
         if with_retries:
+            found.blocks.unpersist()
             rows = replace(rows, decisions=Decisions(with_retries))
-            tally, copied, items = _look(rows, of_rows)
-    if reading.copied_answers == "drop" and len(copied):
-        patterns = frozenset(copied[copies.KEY].itertuples(index=False, name=None))
+            found = _look(rows, of_rows)
+    if reading.copied_answers == "drop" and len(found.copied):
+        found.blocks.unpersist()
+        patterns = frozenset(found.copied[copies.KEY].itertuples(index=False, name=None))
         rows = replace(rows, decisions=replace(rows.decisions, copies=patterns))
-        tally, _, items = _look(rows, of_rows)
-    _check_has_responses(source, tally)
-    return _conclude(rows, tally, copied, items)
+        found = _look(rows, of_rows)._replace(copied=found.copied)
+    _check_has_responses(source, found.tally)
+    return _conclude(rows, found)
 
 
 def _with_references(context: SparkContext, source: Source) -> Source:
@@ -147,17 +178,17 @@ def _shuffle(context: SparkContext, system: str, source: Source, study: Study) -
     return exchange, Tally.of(exchange.reports())
 
 
-def _look(rows: Shuffled, of_rows: Tally) -> tuple[Tally, pd.DataFrame, pd.DataFrame]:
-    """The whole log's tally, the patterns that look like copies, and its items."""
-    found: list[Any] = rows.map(lambda _, block: (block.tally, block.patterns, item_folds(block.responses))).collect()
+def _look(rows: Shuffled, of_rows: Tally) -> _Pass:
+    blocks = rows.blocks()
+    found = blocks.map(lambda block: (block.tally, block.patterns, census(block.responses))).collect()
     tally = Tally.of([of_rows, *(part[0] for part in found)])
     if fatal := tally.examples.get(FATAL):
         raise InputError(f"{rows.source.where(fatal.file, fatal.row)}: {fatal.text}")
     _check_bad_rows(rows.source, tally, counted_all=True)
     if not found:
-        return tally, pd.DataFrame(columns=copies.KEY), merged_item_folds([])
+        return _Pass(blocks, tally, pd.DataFrame(columns=copies.KEY), [])
     copied = copies.suspects(copies.summed(pa.concat_tables(part[1] for part in found)), tally.accounts)
-    return tally, copied, merged_item_folds([part[2] for part in found])
+    return _Pass(blocks, tally, copied, [part[2] for part in found])
 
 
 def _day_first(source: Source, tally: Tally) -> bool:
@@ -207,9 +238,10 @@ def _check_has_responses(source: Source, tally: Tally) -> None:
         raise InputError(f"{log} has no responses: all its rows are dropped ({reasons}). Check the columns used.")
 
 
-def _conclude(rows: Shuffled, tally: Tally, copied: pd.DataFrame, items: pd.DataFrame) -> Examined:
-    reader, study = rows.source.reader, rows.study
-    objections, folds, accounts = [], {}, dict(sorted(tally.accounts.items()))
+def _conclude(rows: Shuffled, found: _Pass) -> Examined:
+    reader, study, copied = rows.source.reader, rows.study, found.copied
+    objections, folds, accounts = [], {}, dict(sorted(found.tally.accounts.items()))
+    has_fold_column = "fold" in reader.layout.columns
     for system, account in accounts.items():
         if system in rows.decisions.retries_dropped and reader.reading.retries == "auto":
             account.notes.append(
@@ -229,23 +261,9 @@ def _conclude(rows: Shuffled, tally: Tally, copied: pd.DataFrame, items: pd.Data
                 objections.append(f"System {system!r}: {finding} {remedy}")
             else:
                 account.notes.append(f"With copied_answers: {reader.reading.copied_answers}, as {finding}")
-        own_labels = sorted(account.students_by_fold, key=lambda label: (len(label), label))
-        labels = own_labels if "fold" in reader.layout.columns else list(map(str, range(study.folds)))
-        folds[system] = study.fold_labels.get(system, labels)
-        objections += _fold_objections(system, account, folds[system], study)
-    return Examined(rows, accounts, items, folds, objections)
-
-
-def _fold_objections(system: str, account: Account, labels: list[str], study: Study) -> list[str]:
-    if strangers := account.students_by_fold.keys() - set(labels):
-        return [f"System {system!r} has a fold {min(strangers)!r} that the saved models lack. Use their folds."]
-    if study.frozen or not account.kept:
-        return []
-    if not 2 <= len(labels) <= 50:
-        return [f"System {system!r} has {len(labels)} values in its fold column. It must have 2 to 50."]
-    if empty := [label for label in labels if not account.students_by_fold[label]]:
-        return [
-            f"System {system!r} has too few students ({account.students_by_fold.total()}) for {len(labels)} "
-            f"folds: fold {empty[0]} is empty. Add students, or lower folds, as in --set folds=2."
-        ]
-    return []
+        folds[system] = folds_of(system, account, study, has_fold_column)
+        objections += fold_objections(system, account, folds[system], study)
+        if note := fold_note(folds[system], has_fold_column):
+            account.notes.append(note)
+    retries_dropped = rows.decisions.retries_dropped
+    return Examined(rows.source, found.blocks, accounts, folds, retries_dropped, found.censuses, objections)

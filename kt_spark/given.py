@@ -12,45 +12,46 @@ from pyspark import RDD, SparkContext
 
 from kt_core.errors import ColdstartError, InputError
 from kt_core.hashing import combine, hash_text
-from kt_core.run_folder import RunFolder, prediction_rows
+from kt_core.manifest import StoredFile
+from kt_core.predictions import prediction_rows
 from kt_core.schemas import LOGGED
 from kt_core.settings import GivenPredictions
-from kt_core.storage import Location
+from kt_core.storage import paths
+from kt_core.storage.workspace import Workspace
 from kt_spark.arrays import numbers
 from kt_spark.exchange import Exchange, Parcel, join_tables, split_table, without_errors
+from kt_spark.reading.files import Snapshot
 from kt_spark.reading.recognise import open_table
 
 _GIVEN = "given p"
 
 
 class Given:
-    """Checked when it is made, so that bad predictions never take the place of good ones."""
+    """Checked when it is made, and written afterwards."""
 
     def __init__(
         self,
-        context: SparkContext,
-        run: RunFolder,
+        responses: RDD[pa.Table],
         model: str,
         given: GivenPredictions,
+        snapshot: Snapshot | None,
         n_systems: int,
         allow_missing: bool,
     ) -> None:
-        self._run, self._model = run, model
-        files = run.responses.parquet_files()
-        scored = context.parallelize(files, len(files)).map(_scored_rows)
-        if given.file is None:
+        """`snapshot` is that of the file of predictions, if they are not a column of the log."""
+        self._model = model
+        scored = responses.map(lambda rows: rows.filter(rows["scored"]))
+        if snapshot is None:
             self._tables: RDD[Any] = scored.map(lambda rows: rows.append_column(_GIVEN, rows[LOGGED + model]))
         else:
-            self._tables = _joined(context, scored, given, n_systems)
+            self._tables = _joined(responses.context, scored, given, snapshot, n_systems)
         found = without_errors(self._tables.map(_summary).collect())
-        self.counts = {"rows": sum(part.rows for part in found), "missing": sum(part.missing for part in found)}
-        rows, missing = self.counts.values()
-        for system in sorted(
-            {name for part in found for name in part.systems}
-            - {name for part in found for name in part.systems_with_any}
-        ):
+        rows, missing = sum(part.rows for part in found), sum(part.missing for part in found)
+        self.missing = missing
+        systems = {name for part in found for name in part.systems}
+        if lacking := systems - {name for part in found for name in part.systems_with_any}:
             raise InputError(
-                f"Predictions {model!r} have no usable value in system {system!r}. Check the column and the ids."
+                f"Predictions {model!r} have no usable value in system {min(lacking)!r}. Check the column and the ids."
             )
         if missing and not allow_missing:
             response, value = min(example for part in found for example in part.examples)
@@ -60,23 +61,19 @@ class Given:
                 "compare on the rows that all models have with --set evaluation.missing_predictions=shared_rows."
             )
 
-    def write(self) -> None:
+    def write(self, workspace: Workspace, fit_id: str) -> list[StoredFile]:
         """A row with nothing usable gets a null `p`."""
-        run, model = self._run, self._model
+        model = self._model
 
-        def write(number: int, tables: Iterable[pa.Table]) -> list[None]:
-            for table in tables:
-                p = np.asarray(table[_GIVEN])
-                rows = prediction_rows(table.drop_columns(_GIVEN), model, np.where((p >= 0) & (p <= 1), p, np.nan))
-                run.write_student_rows(run.prediction_file(model, f"{number:05}"), [rows])
-            return []
+        def as_predictions(table: pa.Table) -> pa.Table:
+            p = np.asarray(table[_GIVEN])
+            return prediction_rows(table.drop_columns(_GIVEN), model, np.where((p >= 0) & (p <= 1), p, np.nan))
 
-        self._tables.mapPartitionsWithIndex(write).collect()
+        def write(number: int, tables: Iterable[pa.Table]) -> list[StoredFile]:
+            path = paths.predictions(model, f"{number:05}", fit_id)
+            return workspace.write_student_rows(path, map(as_predictions, tables))
 
-
-def _scored_rows(file: Location) -> pa.Table:
-    rows = file.read_table(use_threads=False)
-    return rows.filter(rows["scored"])
+        return self._tables.mapPartitionsWithIndex(write).collect()
 
 
 class _Summary(NamedTuple):
@@ -100,9 +97,11 @@ def _summary(table: pa.Table | ColdstartError) -> _Summary | ColdstartError:
     return _Summary(p.size, int((~usable).sum()), systems.unique().to_pylist(), with_any, examples)
 
 
-def _joined(context: SparkContext, responses: RDD[pa.Table], given: GivenPredictions, n_systems: int) -> RDD[Any]:
+def _joined(
+    context: SparkContext, responses: RDD[pa.Table], given: GivenPredictions, snapshot: Snapshot, n_systems: int
+) -> RDD[Any]:
     """On response_id, and on system and skill too if the file has them."""
-    source = open_table(str(given.file), {"response_id": "response_id", "p": given.column}, ("system", "skill"))
+    source = open_table(snapshot, {"response_id": "response_id", "p": given.column}, ("system", "skill"))
     keys = [role for role in source.reader.layout.columns if role != "p"]
     if n_systems > 1 and "system" not in keys:
         raise InputError(f"{given.file} needs a column `system`, since this run has several.")

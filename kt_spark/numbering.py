@@ -10,7 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_core.hashing import Hashes, combine, hash_text
+from kt_core.hashing import combine, hash_text
+from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
+from kt_core.training_sample import key_of
 from kt_spark import copies
 from kt_spark.account import FATAL, Tally, by_system
 from kt_spark.arrays import Columns, Mask, changes, codes, group_ids, is_first, mask, places, ranks, sorting, where
@@ -20,14 +22,13 @@ from kt_spark.rules import count
 from kt_spark.study import Decisions, Study
 
 MAX_RESPONSES_OF_STUDENT = 1_000_000
-# In the table of items: it has responses in more than one fold.
-_ANY_FOLD = np.uint64(0)
-_NO_HASHES = np.empty(0, np.uint64)
+CENSUS_CELL = ["system", "skill", "fold", "opportunity"]
 
 
 @dataclass(frozen=True)
 class Block:
-    responses: Responses
+    # The rows of `responses/`, as yet with each fold as its label and with nothing about the training samples.
+    responses: pa.Table
     bad_rows: pa.Table
     tally: Tally
     patterns: pa.Table
@@ -65,7 +66,8 @@ def keep_responses(table: pa.Table, reader: Reader, study: Study, decisions: Dec
     bad_rows = pa.concat_tables([table.filter(was_bad), bad]).select(
         ["system", "file", "row", "student", "item", "problem"]
     )
-    return Block(kept, bad_rows, tally, copies.summed(patterns.filter(~retry[np.asarray(patterns["response"])])))
+    counted_patterns = copies.summed(patterns.filter(~retry[np.asarray(patterns["response"])]))
+    return Block(_numbered(kept, reader, study), bad_rows, tally, counted_patterns)
 
 
 def _check_students(responses: Responses, starts: Mask, tally: Tally) -> None:
@@ -94,50 +96,38 @@ def _count_kept(kept: Responses, study: Study, tally: Tally) -> None:
     scored = _is_scored(columns, study)
     for system, own in by_system(columns["system"]):
         account = tally.accounts[system]
-        account.kept, account.scored = int(own.sum()), int((own & scored).sum())
+        account.kept = int(own.sum())
+        in_window = pc.value_counts(columns["fold"].filter(own & scored)).to_pylist()
+        account.in_window_by_fold = Counter({fold["values"]: fold["counts"] for fold in in_window})
         account.students_by_fold = Counter(columns["fold"].filter(own & starts).to_pylist())
         account.saw(columns["time"].filter(own))
         account.digest = int(np.bitwise_xor.reduce(content[own[kept.owner]]))
 
 
-def _item_keys(columns: Columns) -> tuple[Hashes, Hashes]:
-    return combine(hash_text(columns["system"]), hash_text(columns["item"])), hash_text(columns["fold"])
-
-
-def item_folds(kept: Responses) -> pd.DataFrame:
-    """One row for each item of each system: hashes of it, and of the fold that has all its responses."""
-    item, fold = _item_keys(kept.columns)
-    has_item = kept.item >= 0
-    rows = np.flatnonzero(has_item)[is_first(group_ids(item[has_item], fold[has_item]))]
-    system = kept.columns["system"].take(rows).to_pandas()
-    return merged_item_folds([pd.DataFrame({"system": system, "item": item[rows], "only_fold": fold[rows]})])
-
-
-def student_folds(kept: Responses) -> pd.Series:
+def student_folds(responses: pa.Table) -> pd.Series:
     """Hashes: each student's fold, by student."""
-    first = {name: kept.columns[name].filter(changes(kept.student)) for name in ("system", "student", "fold")}
-    return pd.Series(hash_text(first["fold"]), combine(hash_text(first["system"]), hash_text(first["student"])))
+    first = responses.select(["system", "student", "fold"]).filter(pc.equal(responses["position"], 1))
+    folds = pd.Series(hash_text(first["fold"]), key_of(first["system"], first["student"]))
+    return folds[~folds.index.duplicated()]
 
 
-def merged_item_folds(parts: list[pd.DataFrame]) -> pd.DataFrame:
-    nothing = pd.DataFrame({"system": pd.Series(dtype="str"), "item": _NO_HASHES, "only_fold": _NO_HASHES})
-    items = pd.concat([nothing, *parts], ignore_index=True).drop_duplicates(["item", "only_fold"])
-    items.loc[items.duplicated("item", keep=False), "only_fold"] = _ANY_FOLD
-    return items.drop_duplicates("item").sort_values("item", ignore_index=True)
+def census(responses: pa.Table) -> pd.DataFrame:
+    """Responses, right answers and scored rows, by system, skill, fold and opportunity."""
+    capped = np.minimum(responses["opportunity"], LAST_FALLBACK_OPPORTUNITY + 1)
+    cells = responses.select(["system", "skill", "fold", "correct", "scored"]).append_column("opportunity", [capped])
+    sums = [("correct", "count"), ("correct", "sum"), ("scored", "sum")]
+    counts = cells.group_by(CENSUS_CELL, use_threads=False).aggregate(sums).to_pandas()
+    counts = counts.rename(columns={"correct_count": "responses", "correct_sum": "rights", "scored_sum": "scored"})
+    return counts.astype({"scored": np.int64})
 
 
-def numbered(
-    kept: Responses, reader: Reader, study: Study, folds: dict[str, list[str]], items: pd.DataFrame
-) -> pa.Table:
-    """The rows of `responses/`, sorted by system and skill, so that a task can skip the skills of others."""
+def summed_census(parts: list[pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(parts).groupby(CENSUS_CELL, as_index=False).sum()
+
+
+def _numbered(kept: Responses, reader: Reader, study: Study) -> pa.Table:
+    """Sorted by system and skill, so that a task can skip the skills of others."""
     columns, owner = kept.columns, kept.owner
-    fold = np.zeros(kept.item.size, np.int32)
-    for system, own in by_system(columns["system"]):
-        fold[own] = pc.index_in(columns["fold"].filter(own), pa.array(folds[system]))
-    item, own_fold = _item_keys(columns)
-    found = pd.Index(items["item"]).get_indexer(item)
-    is_seen = (found >= 0) & (np.append(items["only_fold"].to_numpy(), _ANY_FOLD)[found] != own_fold)
-
     skill = ranks(columns["system"])[owner] << 32 | ranks(kept.skills["skill"])
     order = sorting(np.unique(skill, return_inverse=True)[1].astype(np.min_scalar_type(skill.size)))
     rows = owner[order]
@@ -153,8 +143,7 @@ def numbered(
             "skill": kept.skills["skill"].take(order),
             "opportunity": opportunity.astype(np.int32),
             "correct": columns["correct"].take(rows).cast(pa.int32()),
-            "fold": fold[rows],
-            "item_seen": pa.array(is_seen[rows], mask=kept.item[rows] < 0),
+            "fold": columns["fold"].take(rows),
             "scored": _is_scored(columns, study)[rows],
             **{name: columns[role].take(rows) for role, name in study.group_roles.items()},
             **{name: kept.skills[role].take(order) for role, name in study.logged_roles.items()},

@@ -16,8 +16,8 @@ class Study:
     frozen: bool = False
     # With frozen models: the systems whose retries the source run dropped. Otherwise the log decides.
     retries_dropped: frozenset[str] | None = None
-    # With frozen models and a fold column: each system's fold labels in the source run.
-    fold_labels: dict[str, list[str]] = field(default_factory=dict)
+    # With frozen models: each system's fold labels in the source run, and the numbers of those that it tested.
+    saved_folds: dict[str, tuple[list[str], list[int]]] = field(default_factory=dict)
     # Name in `responses` -> column of the log.
     groups: dict[str, str] = field(default_factory=dict)
     logged: dict[str, str] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import hypothesis
@@ -39,10 +40,21 @@ def spark():
         yield SparkContext.getOrCreate()
 
 
+def blank_drawing(specs):
+    return nullcontext(lambda: {f"{name}.svg": b"<svg/>" for name in specs})
+
+
 @pytest.fixture(autouse=True)
 def blank_figures(monkeypatch):
     """Drawing takes most of a small run. The runs that fixtures of wider scope make have real figures."""
-    monkeypatch.setattr("coldstart.report.figures.draw_elsewhere", lambda specs: {f"{name}.svg": b"" for name in specs})
+    monkeypatch.setattr("coldstart.report.publish.drawing", blank_drawing)
+
+
+@pytest.fixture(scope="module")
+def blank_figures_for_module():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("coldstart.report.publish.drawing", blank_drawing)
+        yield
 
 
 @pytest.fixture

@@ -9,10 +9,14 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from coldstart import pipeline
 from coldstart.config import gather, settle
+from coldstart.pipeline import commands
+from kt_core.storage.run_folder import RunFolder
+from kt_core.storage.workspace import Workspace
 from kt_ray.models.histories import Histories
+from kt_spark.evaluation.units import Predictions
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -21,15 +25,24 @@ HEADER = "student_id,item_id,skill,correct,order\n"
 
 def prepare(*logs, out=None, **settings):
     """The responses of a log, in order, and the manifest. Small logs are spared the check for empty folds."""
-    with tempfile.TemporaryDirectory() as scratch, mock.patch("kt_spark.examine._fold_objections", return_value=[]):
+    with tempfile.TemporaryDirectory() as scratch, mock.patch("kt_spark.examine.fold_objections", return_value=[]):
         out = Path(out or scratch)
-        pipeline.run_prepare(settle(gather(map(str, logs), out=str(out)) | settings))
+        commands.run_prepare(settle(gather(map(str, logs), out=str(out)) | settings))
         responses = pd.read_parquet(out / "responses").sort_values(["system", "student", "position", "skill"])
         manifest = manifest_of(out)
     rows = manifest["rows"]
     assert rows["read"] == rows["kept"] + sum(rows["dropped"].values())
     assert rows["kept"] == len(responses.drop_duplicates(["system", "response_id"]))
     return responses.reset_index(drop=True), manifest
+
+
+def stored_predictions(folder, frame, n_files=1):
+    """A frame as the `predictions` of a run, for the code that evaluates them."""
+    workspace = Workspace(RunFolder.of(str(folder)), "made")
+    frame = frame if "fallback" in frame else frame.assign(fallback=False)
+    parts = (frame.iloc[rows] for rows in np.array_split(np.arange(len(frame)), n_files))
+    tables = (pa.Table.from_pandas(part, preserve_index=False) for part in parts)
+    return Predictions(workspace.run, [workspace.write_table(f"{k}.parquet", table) for k, table in enumerate(tables)])
 
 
 def manifest_of(run):

@@ -22,6 +22,10 @@ class Constant(Model):
         return Prediction(np.full(data.n_rows, self.value))
 
 
+class ConstantPerSkill(Constant):
+    per_skill = True
+
+
 class SeesOwnAnswer(Constant):
     def predict(self, weights, data):
         return Prediction(0.5 + 1e-4 * data.correct)
@@ -80,3 +84,31 @@ class Troubled(Constant):
                 time.sleep(120)
             break
         return super().fit(train, rng)
+
+
+class SeesAnswerLate(Constant):
+    """From a student's 60th row on."""
+
+    def predict(self, weights, data):
+        place = np.arange(data.n_rows) - data.offsets[data.student()] + 1
+        return Prediction(np.where(place >= 60, 0.1 + 0.8 * data.correct, 0.5))
+
+
+@dataclass(frozen=True)
+class SeesAnswerAtEndOfChunk(Constant):
+    chunk: int = 200
+
+    def predict(self, weights, data):
+        return Prediction(np.where(data.position % self.chunk == 0, 0.1 + 0.8 * data.correct, 0.5))
+
+
+class SeesAnswerAfter512(Constant):
+    def predict(self, weights, data):
+        return Prediction(np.where(data.position == 513, 0.1 + 0.8 * data.correct, 0.5))
+
+
+class SeesTimeSpent(Constant):
+    def predict(self, weights, data):
+        starts = data.response_offsets()
+        took = np.repeat(np.diff(data.time[starts[:-1]], prepend=np.nan), np.diff(starts))
+        return Prediction(np.where((data.position > 1) & (took > 60), 0.3, 0.7))

@@ -62,15 +62,6 @@ def test_own_models_by_path_object_and_entry_point_with_tuning(log, tmp_path, mo
         coldstart.run(log, tmp_path / "bad", models={"bad": own_models.Constant(1.5)})
 
 
-def test_training_keeps_to_its_budget_and_still_predicts_everything(log, tmp_path):
-    run = coldstart.run(
-        log, tmp_path, models={"whole": own_models.Constant(), "pfa": "pfa"}, max_training_responses=2000
-    )
-    assert run.parameters.query("parameter == 'rows'")["value"].between(1200, 2800).all()
-    assert run.predictions.groupby("model").size().tolist() == [len(log)] * 2
-    assert "a sample of up to 2,000 responses" in (tmp_path / "report.html").read_text()
-
-
 def test_given_predictions_are_scored_like_a_models(finished, log, tmp_path):
     pfa = finished.predictions.query("model == 'pfa'")
     pfa[["response_id", "p"]].to_csv(tmp_path / "mine.csv", index=False)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kt_ray.models import dkvmn_scan, training
-from kt_ray.models.checks import example_log
+from kt_ray.models.check_logs import example_log
 from kt_ray.models.dkvmn import DKVMN
 from tests.helpers import ROOT, command, one_skill
 

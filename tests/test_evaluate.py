@@ -2,7 +2,6 @@ import itertools
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from scipy.special import expit
 from sklearn import metrics as sk
@@ -10,9 +9,9 @@ from sklearn import metrics as sk
 from kt_core.errors import RunFolderError
 from kt_core.ranges import parse_range
 from kt_core.settings import Evaluation
-from kt_core.storage import Location
 from kt_spark.evaluation.claims import equivalence
 from kt_spark.evaluation.evaluate import evaluate
+from tests.helpers import stored_predictions
 
 MODELS = ["coarse", "fine"]
 SETTINGS = Evaluation(
@@ -21,10 +20,7 @@ SETTINGS = Evaluation(
 
 
 def evaluated(spark, predictions, folder, models=MODELS, settings=SETTINGS, **options):
-    location = Location.of(str(folder))
-    for number, part in enumerate(np.array_split(np.arange(len(predictions)), 3)):
-        (location / f"{number}.parquet").write_table(pa.Table.from_pandas(predictions.iloc[part], preserve_index=False))
-    tables, facts = evaluate(spark, location, models, settings, **options)
+    tables, facts = evaluate(spark, stored_predictions(folder, predictions, 3), models, settings, **options)
     return {
         name: table.astype(dict.fromkeys(table.select_dtypes("category"), "str")) for name, table in tables.items()
     }, facts
@@ -252,6 +248,9 @@ def test_mastery_counts_those_who_stop(tables, predictions):
     )
     one, other = (cases.query("model == @model and basis == 'p'").reset_index() for model in MODELS)
     alike = tables["mastery"].dropna(subset="baseline").set_index("metric")["value"]
+    either = one["declared"] | other["declared"]
+    assert alike["either_declares"] == pytest.approx(either.mean()) and either.mean() < 0.9
+    assert alike["same_opportunity_if_declared"] == pytest.approx((one["practice"] == other["practice"])[either].mean())
     assert alike["same_verdict"] == pytest.approx((one["declared"] == other["declared"]).mean())
     assert alike["same_opportunity"] == pytest.approx((one["practice"] == other["practice"]).mean())
 
@@ -269,7 +268,8 @@ def test_mastery_counts_those_who_stop(tables, predictions):
 def test_equivalence(intervals, verdict, start):
     labels = {"system": "s", "model": "b", "baseline": "a", "scope": "overall", "metric": "auc_within_fold"}
     rows = pd.DataFrame(intervals, columns=["low", "high"]).assign(opportunities=["1", "2", "3"], **labels)
-    found = equivalence(rows, 0.02).iloc[0]
+    attrition = pd.DataFrame({"system": "s", "skill": "k", "opportunity": [1, 2, 3], "students": 100, "fallback": 0})
+    found = equivalence(rows, attrition, pd.DataFrame({"system": ["s"], "name": ["k"]}), 0.02).iloc[0]
     assert (found["verdict"], str(found["from_opportunity"])) == (verdict, str(start))
 
 

@@ -27,3 +27,10 @@ def test_kernels_run_with_nowhere_to_keep_them(tmp_path):
     write(tmp_path / "code/kt_inner.py", INNER.format(1))
     shipped = shutil.make_archive(tmp_path / "code", "zip", tmp_path / "code")
     assert command(sys.executable, "-c", SCRIPT, PYTHONPATH=shipped, XDG_CACHE_HOME="/dev/null").stdout == "2 0\n"
+
+
+def test_a_kernel_is_compiled_again_when_a_constant_that_it_imports_has_changed(tmp_path):
+    write(tmp_path / "kt_outer.py", OUTER.replace("import inner", "import LIMIT").replace("inner()", "LIMIT"))
+    for limit in (1, 50):
+        write(tmp_path / "kt_inner.py", f"LIMIT = {limit}")
+        assert command(sys.executable, "-c", SCRIPT, PYTHONPATH=str(tmp_path)).stdout == f"{limit + 1} 0\n"

@@ -6,7 +6,8 @@ from sklearn.metrics import roc_auc_score
 import coldstart
 from coldstart.catalog import BUILT_IN
 from kt_ray.models.base import validation_score
-from kt_ray.models.checks import ModelCheckError, example_log
+from kt_ray.models.check_logs import example_log
+from kt_ray.models.checks import ModelCheckError
 from kt_ray.models.fitted import fit
 from kt_ray.models.neural import NeuralModel
 from tests import own_models
@@ -20,7 +21,7 @@ def quick(name):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_model_passes_the_suite(name):
-    assert len(coldstart.check_model(quick(name))) == 8
+    assert len(coldstart.check_model(quick(name))) == 9
 
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "skill-mean"])
@@ -41,6 +42,11 @@ def test_tuning_passes_the_suite():
     [
         (own_models.SeesOwnAnswer(), "changing answers"),
         (own_models.SeesOtherSkillsRow(), "changing answers"),
+        (own_models.SeesAnswerLate(), "changing answers.*at row 6[01] of.*likely cause"),
+        (own_models.SeesAnswerAtEndOfChunk(173), r"changing answers.*\(response 173\)"),
+        (own_models.SeesAnswerAtEndOfChunk(1333), r"changing answers.*\(response 1333\)"),
+        (own_models.SeesAnswerAfter512(), r"changing answers.*\(response 513\)"),
+        (own_models.SeesTimeSpent(), r"how long its response took.*\(response 2\).*own time"),
         (own_models.SeesLength(), "later responses"),
         (own_models.SeesBatch(), "other students"),
         (own_models.Unseeded(), "same seed"),
@@ -81,7 +87,7 @@ def test_row_order_and_partitioning_change_nothing(finished, log, tmp_path, monk
     monkeypatch.setattr("kt_spark.examine.ROWS_PER_BLOCK", 2000)
     shuffled = log.sample(frac=1, random_state=0)
     again = coldstart.run(shuffled, tmp_path, dkvmn={"epochs": 3}, groups=["school"])
-    assert len(again.folder.responses.parquet_files()) > len(finished.folder.responses.parquet_files())
+    assert len(again.ledger.stages.prepare.files) > len(finished.ledger.stages.prepare.files)
     assert_same_results(finished, again)
 
 

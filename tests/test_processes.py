@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import suppress
@@ -16,7 +17,7 @@ import psutil
 import pytest
 
 import coldstart
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from tests import own_models
 from tests.conftest import program
 from tests.helpers import (
@@ -106,7 +107,11 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(cli, finished, log_fil
             preexec_fn=hear_ctrl_c,
         )
     try:
-        wait_until(lambda: len(list(run.glob("models/own/*.json"))) == 2 and (tmp_path / "faults/.4 hang").exists())
+        wait_until(
+            lambda: (
+                len(list(run.glob(".work/fit-*/default.fold*.json"))) == 2 and (tmp_path / "faults/.4 hang").exists()
+            )
+        )
         assert len(marked(mark)) > 3
         assert "in use by another run" in cli(*arguments, status=2)
     finally:
@@ -116,11 +121,35 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(cli, finished, log_fil
     assert "Traceback" not in (tmp_path / "said").read_text()
     with pytest.raises(coldstart.ColdstartError, match="not finished"):
         coldstart.load(run)
-    done = times_written(run / "predictions") | times_written(run / "responses")
+    done = {path.name: time for path, time in times_written(run, "[!.]*.parquet").items()}
+    done = {name: time for name, time in done.items() if name.startswith(("own.", "part-"))}
     cli(*arguments)
-    assert done.items() < times_written(run).items()
+    assert len(done) == 4 and done.items() < {path.name: time for path, time in times_written(run).items()}.items()
     same_as_finished(coldstart.load(run), finished, "pfa")
     assert len(coldstart.load(run).predictions) == 2 * len(finished.responses)
+
+
+def test_sigterm_to_the_nightly_script_while_figures_are_drawn_cleans_up(log_file, tmp_path):
+    """By then Ray has been started and stopped, which is what would leave the signal unhandled."""
+    write(tmp_path / "conf/nightly.yaml", f"logs: {log_file}\nmodels: [pfa]")
+    mark, scratch = uuid.uuid4().hex, Path(tempfile.mkdtemp(dir="/tmp"))
+    environment = clean_environment(TEST_MARK=mark, TMPDIR=str(scratch))
+    script = [ROOT / "examples/nightly.sh", "2025-01-01"]
+
+    def is_drawing():
+        with suppress(psutil.Error):
+            return any("coldstart.report.drawing" in process.cmdline() for process in marked(mark))
+
+    with subprocess.Popen(script, env=environment, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(is_drawing)
+        finally:
+            process.terminate()
+        assert process.wait(60) == 1
+        assert not marked(mark)
+        assert "Stopped. Run the same command" in process.stderr.read()
+    scratch.rmdir()  # It is empty.
+    assert not (tmp_path / "runs/2025-01-01/.work").exists()
 
 
 def test_a_killed_ray_worker_is_retried_but_not_for_ever(spark, log, tmp_path):

@@ -9,9 +9,9 @@ import pytest
 
 import coldstart
 from coldstart.config import gather, settle
-from kt_core.lock import locked
 from kt_core.secrets import redact
-from kt_core.storage import Location
+from kt_core.storage.location import Location
+from kt_core.storage.lock import locked
 from tests.helpers import BIN, HEADER, ROOT, assert_same_results, command, contents, manifest_of, times_written, write
 
 SAME = ("--set", "dkvmn.epochs=3", "--set", "groups=school")
@@ -127,11 +127,11 @@ def test_a_folder_in_use_is_refused(cli, copy_of_run, log_file):
 def test_a_newer_or_damaged_run_gets_a_clear_message(cli, copy_of_run, finished, log_file, tmp_path):
     write(next(copy_of_run.glob("models/bkt/*.safetensors")), "nonsense")
     assert "missing or damaged" in cli("run", log_file, "--models-from", copy_of_run, "--out", tmp_path / "a", status=2)
-    next(copy_of_run.glob("models/pfa/*.json")).unlink()
+    next(copy_of_run.glob("models/pfa/*.parquet")).unlink()
     assert "missing or damaged" in cli("run", log_file, "--models-from", copy_of_run, "--out", tmp_path / "b", status=2)
     write(copy_of_run / "metrics.parquet", "nonsense")
     assert "metrics.parquet is missing or damaged" in cli("compare", copy_of_run, finished.folder, status=2)
-    write(copy_of_run / "manifest.json", json.dumps(manifest_of(copy_of_run) | {"format_version": 2}))
+    write(copy_of_run / "manifest.json", json.dumps(manifest_of(copy_of_run) | {"format_version": 3}))
     assert "Upgrade kt-coldstart" in cli("report", copy_of_run, status=2)
     write(copy_of_run / "manifest.json", "{")
     assert "is damaged" in cli("report", copy_of_run, status=2)
@@ -204,7 +204,7 @@ def test_heavy_libraries_are_imported_only_when_needed():
         from coldstart.catalog import BUILT_IN
         assert all(run_command(["run", "x", "--set", f"{name}.nonsense=1"]) == 2 for name in BUILT_IN)
         assert not {"numba", "scipy", "pandas", "pyspark"} & set(sys.modules)
-        import coldstart.pipeline
+        import coldstart.pipeline.commands
         assert not {"torch", "ray", "lightgbm", "numba"} & set(sys.modules)
         print("light")
     """
@@ -218,7 +218,7 @@ def test_a_later_stage_takes_no_earlier_setting_and_notices_a_lost_file(cli, cop
         "report", copy_of_run, "--set", "gates=[{floor: 0.5, scope: skill, skill: skill one}]", status=2
     )
     next(copy_of_run.glob("predictions/dkvmn*")).unlink()
-    assert "--overwrite" in cli("evaluate", copy_of_run, status=2)
+    assert "missing or damaged" in cli("evaluate", copy_of_run, status=2)
 
 
 def test_examples_are_copied_from_the_install_and_replace_nothing(tmp_path):

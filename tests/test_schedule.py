@@ -14,9 +14,8 @@ import coldstart
 from coldstart import gates
 from coldstart.config import settle
 from kt_core.settings import Evaluation, Gate, Settings
-from kt_core.storage import Location
 from kt_spark.evaluation.changes import changes
-from tests.helpers import in_order, manifest_of, times_written
+from tests.helpers import in_order, manifest_of, stored_predictions, times_written
 
 WINDOW = ("--since", "2024-05-01", "--until", "2024-06-01")
 
@@ -41,7 +40,7 @@ def test_frozen_models_predict_as_they_did_and_know_what_they_saw(source, whole,
         in_order(source.predictions),
         check_exact=True,
     )
-    assert not list(whole.folder.model("bkt").parquet_files())
+    assert not (whole.folder.root / "models/bkt").exists()
 
 
 def test_a_window_scores_as_the_whole_log_does(cli, source, whole, log_file, tmp_path):
@@ -150,12 +149,11 @@ def test_comparing_runs_equals_comparing_models_within_one(finished, tmp_path):
     """Both pair the same students, so they must agree, intervals and all."""
     from pyspark import SparkContext
 
-    for model in ("bkt", "pfa"):
-        (tmp_path / model).mkdir()
-        finished.predictions.query("model == @model").assign(model="m").to_parquet(tmp_path / model / "p.parquet")
-    found = changes(
-        SparkContext.getOrCreate(), Location.of(f"{tmp_path}/bkt"), Location.of(f"{tmp_path}/pfa"), ["m"], Evaluation()
-    )
+    sides = [
+        stored_predictions(tmp_path / model, finished.predictions.query(f"model == {model!r}").assign(model="m"))
+        for model in ("bkt", "pfa")
+    ]
+    found = changes(SparkContext.getOrCreate(), *sides, ["m"], Evaluation())
     key = ["scope", "skill", "opportunities", "metric"]
     both = found.astype(dict.fromkeys(key, "str")).merge(finished.differences.query("model == 'pfa'"), on=key)
     assert len(both) == len(found)
@@ -165,6 +163,7 @@ def test_comparing_runs_equals_comparing_models_within_one(finished, tmp_path):
 
 @pytest.mark.parametrize("max_drop", [0.02, 0.0])
 def test_with_no_change_at_most_5_of_100_comparisons_raise_an_alarm(spark, tmp_path, max_drop):
+    sides = []
     for side in (0, 1):
         rng = np.random.default_rng(side)
         night, student, step = (axis.ravel() for axis in np.indices((100, 200, 6)))
@@ -180,11 +179,9 @@ def test_with_no_change_at_most_5_of_100_comparisons_raise_an_alarm(spark, tmp_p
             "correct": (rng.logistic(size=step.size) < ability).astype(int),
             "p": expit(ability + rng.normal(size=step.size)),
         }
-        (tmp_path / str(side)).mkdir()
-        pd.DataFrame(rows).assign(model="m", skill="a", item_seen=True, p_mastered=np.nan).to_parquet(
-            tmp_path / f"{side}/p.parquet"
-        )
-    found = changes(spark, Location.of(f"{tmp_path}/0"), Location.of(f"{tmp_path}/1"), ["m"], Evaluation())
+        frame = pd.DataFrame(rows).assign(model="m", skill="a", item_seen=True, p_mastered=np.nan)
+        sides.append(stored_predictions(tmp_path / str(side), frame))
+    found = changes(spark, *sides, ["m"], Evaluation())
     settings = Settings(gates=[Gate(max_drop=max_drop)])
     statuses = [gates.judge(settings, own, own, [])["status"] for _, own in found.groupby("system")]
     assert len(statuses) == 100 and statuses.count("fail") <= 5
@@ -270,6 +267,6 @@ def test_an_outage_that_marks_every_answer_wrong_fails_a_gate(spark, log, tmp_pa
 
 def test_mastery_refuses_models_that_were_fitted_again(cli, whole, tmp_path):
     manifest = manifest_of(whole.folder)
-    manifest["fits"]["bkt"]["settings"]["source"] = "an earlier fit"
+    manifest["fits"]["bkt"]["weights"] = "an earlier fit"
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     assert "fitted again" in cli("mastery", tmp_path, "--model", "bkt", "--out", tmp_path / "states.parquet", status=2)

@@ -1,23 +1,93 @@
 """What an earlier release stored opens whole in this one."""
 
+import os
 import shutil
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import coldstart
-from tests.helpers import ROOT, in_order
+from coldstart import ColdstartError
+from tests.helpers import ROOT, contents, in_order, manifest_of
 
 
-def test_a_version_1_run_opens_and_its_models_predict_the_same(cli, tmp_path):
+@pytest.fixture
+def folder(tmp_path):
     shutil.unpack_archive(ROOT / "tests/fixtures/version-1.zip", tmp_path)
-    stored = coldstart.load(tmp_path / "run")
-    assert stored.manifest["format_version"] == 1 and len(stored.models) == 9
-    assert all(len(stored.table(name)) for name in stored.manifest["stages"]["evaluate"]["tables"])
+    return tmp_path
+
+
+def assert_predicts_as_stored(predictions, stored):
+    pd.testing.assert_frame_equal(in_order(predictions)[list(stored)], in_order(stored), atol=1e-6)
+
+
+def test_a_version_1_run_opens_whole_and_is_not_changed_by_it(folder):
+    before, stored = contents(folder), coldstart.load(folder / "run")
+    assert len(stored.models) == 9 and stored.gates["status"] == "pass" and stored.findings["default"]
+    for name in manifest_of(folder / "run")["stages"]["evaluate"]["tables"]:
+        pd.testing.assert_frame_equal(stored.table(name), pd.read_parquet(folder / f"run/{name}.parquet"))
+    pd.testing.assert_frame_equal(stored.responses, pd.read_parquet(folder / "run/responses"))
+    assert_predicts_as_stored(stored.predictions, pd.read_parquet(folder / "run/predictions"))
+    parameters = pd.read_parquet(folder / "run/parameters.parquet")
+    pd.testing.assert_frame_equal(stored.parameters, parameters.replace({"difficulty": "easiness"}))
+    assert {f"run/{file.path}" for file in stored.ledger.files()} == before.keys() - {"log.csv", "run/manifest.json"}
+    assert contents(folder) == before
+
+
+def test_it_serves_as_source_and_baseline_before_and_after_it_is_written_to(cli, folder):
+    stored = coldstart.load(folder / "run").predictions
+    for name in ("as stored", "reported again"):
+        again = coldstart.run(folder / "log.csv", folder / name, models_from=folder / "run", baseline=folder / "run")
+        assert_predicts_as_stored(again.predictions, stored)
+        np.testing.assert_allclose(again.table("changes").query("metric == 'rmse'")["value"], 0, atol=1e-6)
+        assert "easiness" in set(again.parameters["parameter"])
+        assert "Table 2" in cli("report", folder / "run")
+        assert manifest_of(folder / "run")["format_version"] == 2
+    cli("mastery", folder / "run", "--model", "pfa", "--out", folder / "states.parquet")
+    assert len(pd.read_parquet(folder / "states.parquet")) == len(stored.groupby(["student", "skill"]))
+
+
+def test_it_takes_a_further_model(cli, folder):
+    stored = pd.read_parquet(folder / "run/predictions")
+    cli("fit", folder / "run", "--models", "bkt-forget")
+    cli("evaluate", folder / "run")
+    cli("report", folder / "run")
+    found = coldstart.load(folder / "run").predictions
+    assert found["model"].nunique() == 10
+    assert_predicts_as_stored(found[found["model"].isin(stored["model"])], stored)
+
+
+@pytest.mark.parametrize("how", ["delete", "truncate"])
+@pytest.mark.parametrize(
+    ("path", "read"),
+    [
+        ("predictions/elo.default.fold1.parquet", lambda run: run.predictions),
+        ("responses/part-000-00001.parquet", lambda run: run.responses),
+        ("metrics.parquet", lambda run: run.metrics),
+        ("gates.json", lambda run: run.gates),
+        ("models/elo/default.fold0.json", None),
+        ("models/elo/default.fold0.safetensors", None),
+        ("models/items.parquet", None),
+    ],
+)
+def test_damage_to_it_is_found_though_it_listed_no_files(spark, folder, path, read, how):
+    file = folder / "run" / path
+    file.unlink() if how == "delete" else os.truncate(file, file.stat().st_size // 2)
+    with pytest.raises(ColdstartError, match="missing or damaged"):
+        if read is None:
+            coldstart.run(folder / "log.csv", folder / "night", models_from=folder / "run", models="elo")
+        else:
+            read(coldstart.load(folder / "run"))
+
+
+def test_its_own_command_makes_it_again_in_version_2(cli, folder):
+    stored = coldstart.load(folder / "run")
+    settings = {name: stored.manifest["settings"][name] for name in ("folds", "evaluation", "models")}
+    expected = stored.predictions.query("model == 'pfa'")
     again = coldstart.run(
-        tmp_path / "log.csv", tmp_path / "again", models_from=tmp_path / "run", baseline=tmp_path / "run"
+        folder / "log.csv", folder / "run", **settings, **stored.manifest["settings"]["model_settings"]
     )
-    pd.testing.assert_frame_equal(in_order(again.predictions), in_order(stored.predictions), atol=1e-6)
-    changes = again.table("changes").query("metric == 'rmse'")
-    np.testing.assert_allclose(changes["value"], 0, atol=1e-6)
-    assert "Table 2" in cli("report", tmp_path / "run")
+    assert {fit.format_version for fit in again.ledger.fits.values()} == {2}
+    assert contents(folder / "run").keys() == {"manifest.json", *(file.path for file in again.ledger.files())}
+    assert_predicts_as_stored(again.predictions.query("model == 'pfa'"), expected)

@@ -4,25 +4,53 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from tempfile import TemporaryFile
 from typing import Any
 
 import vl_convert
 
+from kt_core.machine import cores
+
 _PNG_SCALE = 2
+_CHARTS_PER_PROCESS = 5  # Starting a process costs as much as drawing three.
 
 
 def to_svg(spec: dict[str, Any]) -> str:
     return vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
 
 
-def draw_elsewhere(specs: dict[str, Any]) -> dict[str, bytes]:
-    """The files of these charts, by name. `multiprocessing` would run the caller's script again."""
+@contextmanager
+def drawing(specs: dict[str, Any]) -> Iterator[Callable[[], dict[str, bytes]]]:
+    """Starts drawing these charts. Gives a function that waits for their files, by name.
+
+    However the block ends, no process is left. (`multiprocessing` would run the caller's script again.)
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-m", __name__]
-    done = subprocess.run(command, input=pickle.dumps(specs), capture_output=True, env=environment, check=False)
-    if done.returncode:
-        raise RuntimeError(f"Drawing the figures failed: {done.stderr.decode(errors='replace')}")
-    return dict(pickle.loads(done.stdout))
+    charts = list(specs.items())
+    processes: list[subprocess.Popen[bytes]] = []
+    n_processes = min(cores(), -(-len(charts) // _CHARTS_PER_PROCESS))
+
+    def finished_files() -> dict[str, bytes]:
+        files: dict[str, bytes] = {}
+        for process in processes:
+            drawn, complaint = process.communicate()
+            if process.returncode:
+                raise RuntimeError(f"Drawing the figures failed: {complaint.decode(errors='replace')}")
+            files |= pickle.loads(drawn)
+        return files
+
+    with ExitStack() as cleanup:
+        for k in range(n_processes):
+            orders = cleanup.enter_context(TemporaryFile())
+            pickle.dump(dict(charts[k::n_processes]), orders)
+            orders.seek(0)
+            pipes: dict[str, Any] = {"stdin": orders, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            processes.append(cleanup.enter_context(subprocess.Popen(command, env=environment, **pipes)))
+            cleanup.callback(processes[-1].kill)
+        yield finished_files
 
 
 def _draw(specs: dict[str, Any]) -> dict[str, bytes]:

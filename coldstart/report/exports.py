@@ -10,7 +10,6 @@ import pandas as pd
 
 from coldstart.report.tables import Table, across_systems
 from coldstart.report.view import SystemView
-from kt_core.storage import Location
 
 _LATEX = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},
@@ -25,17 +24,16 @@ _LATEX = {
 }
 
 
-def export_tables(views: list[SystemView], tables: list[dict[str, Table]], folder: Location) -> None:
-    """One file of each kind per table, with a `system` column."""
+def exported_tables(views: list[SystemView], tables: list[dict[str, Table]]) -> dict[str, str]:
+    """One file of each kind per table, with a `system` column: the text of each, by its name."""
     parts: dict[str, list[pd.DataFrame]] = {}
     for view, own in zip(views, tables, strict=True):
         for table in own.values():
             parts.setdefault(table.name, []).append(table.frame.assign(system=view.system)[["system", *table.frame]])
     frames = {name: pd.concat(found, ignore_index=True) for name, found in parts.items()}
-    for name, frame in (frames | {"systems": across_systems(views).frame}).items():
-        (folder / f"{name}.csv").write_text(to_csv(frame))
-        (folder / f"{name}.md").write_text(to_markdown(frame))
-        (folder / f"{name}.tex").write_text(to_latex(frame))
+    frames["systems"] = across_systems(views).frame
+    writers = {"csv": to_csv, "md": to_markdown, "tex": to_latex}
+    return {f"{name}.{kind}": write(frame) for name, frame in frames.items() for kind, write in writers.items()}
 
 
 def cell_text(value: Any) -> str:

@@ -1,24 +1,15 @@
-"""Which charts a system gets, and their files."""
+"""Which charts a system gets."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pandas as pd
 
 from coldstart.catalog import EXPLAINING_MODELS
 from coldstart.report import charts
 from coldstart.report.charts import Chart, Palette, Spec
-from coldstart.report.drawing import draw_elsewhere
 from coldstart.report.view import FINDINGS_METRIC, SystemView
-from kt_core.machine import cores
-from kt_core.run_folder import file_name
 from kt_core.schemas import METRICS
-from kt_core.storage import Location
-
-_CHARTS_PER_PROCESS = 5  # Starting a process costs as much as drawing three.
+from kt_core.storage.paths import file_name
 
 
 def curve(view: SystemView, metric: str, scope: str, title: str, models: list[str] | None = None) -> Spec:
@@ -69,16 +60,3 @@ def figures(views: list[SystemView]) -> dict[str, Chart]:
         for view in views
         for name, spec in specs_of(view).items()
     }
-
-
-@contextmanager
-def exporting_figures(views: list[SystemView], folder: Location) -> Iterator[None]:
-    """They are drawn while the block runs, and written when it ends."""
-    specs = [(name, chart.spec) for name, chart in figures(views).items()]
-    n_processes = min(cores(), -(-len(specs) // _CHARTS_PER_PROCESS))
-    with ThreadPoolExecutor() as pool:
-        drawn = pool.map(draw_elsewhere, [dict(specs[k::n_processes]) for k in range(n_processes)])
-        yield
-        for files in drawn:
-            for name, content in files.items():
-                (folder / name).write_bytes(content)

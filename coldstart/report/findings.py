@@ -6,9 +6,14 @@ from coldstart.catalog import EXPLANATION
 from coldstart.report.view import SystemView
 from kt_core.ranges import parse_range
 
+# From these shares of rows with the fallback, the findings mention it, and then say nothing else.
+_FALLBACK_TO_MENTION, _FALLBACK_TO_WITHHOLD = 0.01, 0.5
+
 
 def findings(view: SystemView) -> list[tuple[str, str]]:
     """Each finding's heading and text."""
+    if view.fallback_share >= _FALLBACK_TO_WITHHOLD:
+        return [("The models cannot be judged.", f"{_fallback(view)} Check that skills are named as in training.")]
     found = [
         ("Choosing the next skill.", _best(view, view.early)),
         ("Deciding mastery.", _best(view, view.late) + _agreement(view)),
@@ -17,7 +22,16 @@ def findings(view: SystemView) -> list[tuple[str, str]]:
         found.append(("The cold start.", " ".join(filter(None, [_lead(view), _share(view), _equivalence(view)]))))
     if view.explains:
         found.append(("Where the lead comes from.", _explanation(view)))
+    if view.fallback_share >= _FALLBACK_TO_MENTION:
+        found.append(("New skills.", f"{_fallback(view)} That makes the models look more alike than they are."))
     return found
+
+
+def _fallback(view: SystemView) -> str:
+    return (
+        f"{view.fallback_share:.0%} of the rows scored are on skills that training never met. There every model gives "
+        "the fallback, which is the usual rate of right answers at that opportunity."
+    )
 
 
 def _best(view: SystemView, span: str) -> str:
@@ -45,12 +59,18 @@ def _agreement(view: SystemView) -> str:
     best = view.ranking(view.late)[:2]
     thresholds = view.settings.mastery_thresholds
     threshold = min(thresholds, key=lambda value: abs(value - 0.8))
-    rows = view.of_pair("mastery", *best, threshold=threshold, metric="same_opportunity") if len(best) == 2 else []
-    if not len(rows):
+    if len(best) < 2:
         return ""
-    alike = rows["value"].iloc[0]  # type: ignore[call-overload]
+    shares = view.of_pair("mastery", *best, threshold=threshold).set_index("metric")["value"].dropna()
+    if "either_declares" not in shares:
+        return ""
     rule = f"With mastery declared at P(correct) of {threshold:g}"
-    return f" {rule}, {best[0]} and {best[1]} decide alike in {alike:.0%} of cases."
+    if "same_opportunity_if_declared" not in shares:
+        return f" {rule}, neither {best[0]} nor {best[1]} ever declares it."
+    return (
+        f" {rule}, {best[0]} or {best[1]} declares it in {shares['either_declares']:.0%} of cases. In "
+        f"{shares['same_opportunity_if_declared']:.0%} of those, both do so at the same opportunity."
+    )
 
 
 def holds(view: SystemView, model: str, scope: str = "overall") -> str:

@@ -21,7 +21,7 @@ from coldstart.report.terminal import gate_table
 from coldstart.report.view import FINDINGS_METRIC, SystemView
 from coldstart.results import Results
 from kt_core.machine import cache_folder
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_spark.evaluation.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
 
 # The skills that can be called up share about this many bytes, the most practised first.
@@ -70,7 +70,7 @@ def render_report(results: Results, views: list[SystemView], tables: list[dict[s
         systems.append(
             {
                 "name": view.system,
-                "facts": results.manifest["systems"][view.system],
+                "facts": results.ledger.systems[view.system],
                 "findings": findings(view),
                 "tables": own,
                 "charts": specs,
@@ -78,12 +78,14 @@ def render_report(results: Results, views: list[SystemView], tables: list[dict[s
                 "margin": view.settings.equivalence_margin,
             }
         )
-    manifest = results.manifest
+    ledger = results.ledger
     return render(
         "report.html",
         systems=systems,
         data=data,
-        manifest=manifest,
+        manifest=ledger,
+        given=[name for name, fit in ledger.fits.items() if fit.kind == "given"],
+        has_own_fits=any(fit.kind != "given" for fit in ledger.fits.values()),
         verdicts=results.gates,
         gates=Table("gates", "Gates", gate_table(results.gates["gates"])),
         dropped=Table(
@@ -92,9 +94,9 @@ def render_report(results: Results, views: list[SystemView], tables: list[dict[s
             pd.DataFrame(results.gates["skills_that_dropped"]),
         ),
         overview=across_systems(views) if len(views) > 1 else None,
-        withheld=manifest["stages"].get("evaluate", {}).get("groups_withheld", {}),
+        withheld=ledger.stages.evaluate.groups_withheld if ledger.stages.evaluate else {},
         settings=yaml.safe_dump(
-            {name: manifest[name] for name in ("settings", "window", "versions")},
+            ledger.model_dump(mode="json", include={"settings", "window", "versions"}),
             sort_keys=False,
             allow_unicode=True,
         ),

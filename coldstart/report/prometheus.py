@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from coldstart.gates import EXIT_STATUS, FAIL, FIGURE, INCONCLUSIVE, PASS, plain_rows
+from coldstart.gates import EXIT_STATUS, FAIL, INCONCLUSIVE, PASS, plain_rows
 from coldstart.results import Results
+from kt_core.schemas import FIGURE
 
 
 def prometheus(verdicts: dict[str, Any], results: Results) -> str:
@@ -19,11 +20,11 @@ def prometheus(verdicts: dict[str, Any], results: Results) -> str:
             lines.append(f"coldstart_{name}{{{pairs}}} {value}" if pairs else f"coldstart_{name} {value}")
 
     gauge("exit_status", "0 done, 3 a gate failed, 4 stale or empty.", [({}, EXIT_STATUS[verdicts["status"]])])
-    systems = results.manifest["systems"]
+    systems = results.ledger.systems
     gauge(
         "responses_scored",
         "Responses in the window.",
-        [({"system": name}, s["scored"]) for name, s in systems.items()],
+        [({"system": name}, facts.scored) for name, facts in systems.items()],
     )
     by_labels = {tuple(gate[key] for key in (*FIGURE, "rule", "limit")): gate["verdict"] for gate in verdicts["gates"]}
     codes = {PASS: 0, INCONCLUSIVE: 1, FAIL: 2}

@@ -1,20 +1,21 @@
-"""Writing a run's page, tables and figures."""
+"""A run's page, tables and figures, as the contents of their files."""
 
-from coldstart.report.exports import export_tables
-from coldstart.report.figures import exporting_figures
+from coldstart.report.drawing import drawing
+from coldstart.report.exports import exported_tables
+from coldstart.report.figures import figures
 from coldstart.report.page import render_report
 from coldstart.report.tables import tables_of
 from coldstart.report.view import SystemView
 from coldstart.results import Results
+from kt_core.storage import paths
 
 
-def write_report(results: Results) -> None:
-    root = results.folder.root
-    for name in ("tables", "figures"):
-        (root / name).remove()
+def report_files(results: Results) -> dict[str, bytes]:
+    """By path."""
     views = [SystemView(results, system) for system in results.systems]
-    with exporting_figures(views, root / "figures"):
+    with drawing({name: chart.spec for name, chart in figures(views).items()}) as drawn:
         tables = [tables_of(view) for view in views]
+        files = {paths.REPORT: render_report(results, views, tables).encode()}
         if views:
-            export_tables(views, tables, root / "tables")
-        (root / "report.html").write_text(render_report(results, views, tables))
+            files |= {f"tables/{name}": text.encode() for name, text in exported_tables(views, tables).items()}
+        return files | {f"figures/{name}": content for name, content in drawn().items()}

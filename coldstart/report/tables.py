@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
 from coldstart.catalog import EXPLANATION
 from coldstart.report.findings import holds
 from coldstart.report.view import FINDINGS_METRIC, Figure, SystemView
+from kt_core.manifest import SystemFacts
 from kt_core.schemas import METRICS
 
 MEAN = "Mean of these skills"
@@ -186,32 +187,36 @@ def bounds(view: SystemView) -> Table:
 
 
 def account(view: SystemView) -> Table:
-    manifest = view.results.manifest
-    return Table("rows", "The account of rows", account_of(manifest["systems"][view.system]))
+    return Table("rows", "The account of rows", account_of(view.results.ledger.systems[view.system]))
 
 
-def account_of(system: dict[str, Any]) -> pd.DataFrame:
-    rows = system["rows"]
-    lines = [("read", rows["read"]), *((f"dropped: {reason}", n) for reason, n in rows["dropped"].items())]
-    lines += [("kept", rows["kept"]), *((f"kept, with {rule}", n) for rule, n in system["kept_with"].items())]
-    lines += [("scored", system["scored"])] * (system["scored"] != rows["kept"])
+def account_of(system: SystemFacts) -> pd.DataFrame:
+    rows = system.rows
+    lines = [("read", rows.read), *((f"dropped: {reason}", n) for reason, n in rows.dropped.items())]
+    lines += [("kept", rows.kept), *((f"kept, with {rule}", n) for rule, n in system.kept_with.items())]
+    if system.scored != rows.kept:
+        lines.append(("scored", system.scored))
     return pd.DataFrame(lines, columns=["rows", "count"])
 
 
 def fits(view: SystemView) -> Table:
+    ledger = view.results.ledger
+    share, budget = ledger.systems[view.system].training_share, ledger.settings["max_training_responses"]
+    trained_on = {
+        "fitted": "all training students" if share == 1 else f"a sample of up to {budget:,} responses ({share:.0%})",
+        "frozen": "saved models",
+        "given": "predictions given",
+    }
     rows = []
-    for model, record in view.results.manifest["fits"].items():
-        own = record.get("systems", {}).get(view.system, {})
-        share = own.get("smallest_training_share", 1)
-        budget = f"a sample of up to {record['settings'].get('max_training_responses', 0):,} responses ({share:.0%})"
-        training = {"frozen": "saved models", "given": "predictions given"}.get(record["kind"])
+    for model, fit in ledger.fits.items():
+        own = fit.systems.get(view.system)
         rows.append(
             {
                 "model": model,
-                "trained on": training or ("all training students" if share == 1 else budget),
-                "fallback rows": own.get("fallback", 0),
-                "rows missing": record.get("missing", 0),
-                "CPU seconds": f"{own['seconds']:.1f}" if own else "-",
+                "trained on": trained_on[fit.kind],
+                "fallback rows": own.fallback if own else 0,
+                "rows missing": fit.missing,
+                "CPU seconds": f"{own.seconds:.1f}" if own else "-",
             }
         )
     return Table("fits", "Fits", pd.DataFrame(rows))

@@ -8,6 +8,7 @@ from coldstart.report import charts
 from coldstart.report.exports import to_csv
 from coldstart.report.page import render
 from coldstart.report.tables import Table
+from kt_core.errors import RunFolderError
 
 
 def publish_history(history: History) -> None:
@@ -27,6 +28,6 @@ def publish_history(history: History) -> None:
     (history.folder / "history.html").write_text(page)
     (history.folder / "history.csv").write_text(to_csv(shown))
     console.show_table(table.title, shown)
-    for problem in history.problems:
-        console.say(f"Left out: {problem}")
     console.show(f"\nPage: {history.folder / 'history.html'}")
+    if history.problems:
+        raise RunFolderError("\n".join(["The history leaves out what cannot be read:", *history.problems]))

@@ -58,9 +58,15 @@ class SystemView:
     @cached_property
     def models(self) -> list[str]:
         """Those to show everywhere: not the ones that were only fitted to explain a lead."""
-        asked = self.results.manifest["settings"]["models"] or []
+        asked = self.results.ledger.settings["models"] or []
         helpers = {"lr-own", "lr-skills", "lr-item", "dkvmn-apart"} - {*asked} if self.explains else set()
         return [name for name in self.results.models if name not in helpers]
+
+    @cached_property
+    def fallback_share(self) -> float:
+        """Of the rows scored, for the model that gave most of them the fallback."""
+        counts = (fit.systems.get(self.system) for fit in self.results.ledger.fits.values())
+        return max((own.fallback / own.rows for own in counts if own and own.rows), default=0.0)
 
     def table(self, name: str, **equal: Any) -> pd.DataFrame:
         """This system's rows of a table, where each named column has the value given, or one of a list."""

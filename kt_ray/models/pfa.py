@@ -15,14 +15,14 @@ from kt_ray.models.linear import solve_in_place
 
 Floats = NDArray[np.float64]
 
-PARAMETERS = ("difficulty", "success", "failure")
+PARAMETERS = ("easiness", "success", "failure")
 # Responses with counts below this are grouped by their counts. Beyond it, few share any.
 _GROUPED_BELOW = 48
 
 
 @dataclass(frozen=True)
 class PFA(Model):
-    """p = sigmoid(difficulty + success * earlier right answers + failure * earlier wrong answers)."""
+    """p = sigmoid(easiness + success * earlier right answers + failure * earlier wrong answers)."""
 
     per_skill: ClassVar[bool] = True
 
@@ -53,14 +53,14 @@ class PFA(Model):
 
 @kernel
 def _trace(
-    correct: NDArray[np.int8], offsets: NDArray[np.int64], difficulty: float, success: float, failure: float
+    correct: NDArray[np.int8], offsets: NDArray[np.int64], easiness: float, success: float, failure: float
 ) -> Floats:
     p = np.empty(correct.size)
     for s in range(offsets.size - 1):
         rights = 0
         for t in range(offsets[s], offsets[s + 1]):
             wrongs = t - offsets[s] - rights
-            p[t] = 1 / (1 + np.exp(-(difficulty + success * rights + failure * wrongs)))
+            p[t] = 1 / (1 + np.exp(-(easiness + success * rights + failure * wrongs)))
             rights += correct[t]
     return p
 

@@ -7,23 +7,49 @@ from collections.abc import Sequence
 import pandas as pd
 from pyspark import SparkContext
 
+from kt_core.schemas import FIGURE
 from kt_core.settings import Evaluation
-from kt_core.storage import Location
 from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimator
 from kt_spark.evaluation.figures import SCOPE, Figures, scopes, tabulate, top_skills
-from kt_spark.evaluation.units import Design
+from kt_spark.evaluation.units import Design, Predictions
 
 
 def changes(
-    context: SparkContext, before: Location, after: Location, models: Sequence[str], settings: Evaluation
+    context: SparkContext, before: Predictions, after: Predictions, models: Sequence[str], settings: Evaluation
 ) -> pd.DataFrame:
-    """`after` less `before`, on the systems and skills that both have. The top skills are those of `before`."""
+    """`after` less `before`, with the two figures themselves.
+
+    A mean over skills takes the same skills on both sides: those where both have the figure. The top skills are the
+    most practised in `before`, among those that both have.
+    """
     estimator = Estimator(context, [before, after], Design(models), BUCKET_ROWS)
     units = estimator.units
     figures = Figures(units, settings.ranges())
-    strata = figures.strata
-    shared = strata[strata.groupby(["system", "kind", "name"])["side"].transform("nunique") == 2]
-    scoped = scopes(shared, top_skills(units[units["side"] == 0], settings.top_skills))
-    labels = figures.add(scoped.assign(sign=2 * scoped["side"] - 1), [*SCOPE, "opportunities"])
+    strata, unit = figures.strata.drop(columns="partner"), ["system", "kind", "name"]
+    partners = strata.assign(side=1 - strata["side"], partner=strata["stratum"])
+    shared = strata.merge(partners[["side", *unit, "opportunities", "partner"]])
+    in_both = units[units.duplicated(unit, keep=False)]
+    scoped = scopes(shared, top_skills(in_both[in_both["side"] == 0], settings.top_skills))
+    labels = [*SCOPE, "opportunities"]
+    change = figures.add(scoped.assign(sign=2 * scoped["side"] - 1), labels)
+    sides = [figures.add_scopes(scoped[scoped["side"] == side]) for side in (0, 1)]
     estimates, _ = estimator.estimate(settings.ranges(), figures.members())
-    return tabulate(estimates, labels, models, is_contrast=True)
+    earlier, later = (tabulate(estimates, side, models) for side in sides)
+    return with_both_ends(tabulate(estimates, change, models, is_contrast=True), earlier, later)
+
+
+def with_both_ends(changes: pd.DataFrame, before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
+    """Adds each run's own figure to the changes. `responses` and `students` become those of the later run."""
+    as_text = dict.fromkeys(FIGURE, object)
+    changes = changes.astype(as_text | {"note": object})
+    columns = [*FIGURE, "value", "se", "responses", "students"]
+    earlier, later = (changes[FIGURE].merge(side.astype(as_text)[columns], how="left") for side in (before, after))
+    return changes.assign(
+        responses=later["responses"].fillna(0).astype(int),
+        students=later["students"].fillna(0).astype(int),
+        before=earlier["value"],
+        after=later["value"],
+        se_before=earlier["se"],
+        responses_before=earlier["responses"].fillna(0).astype(int),
+        students_before=earlier["students"].fillna(0).astype(int),
+    )

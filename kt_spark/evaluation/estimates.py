@@ -52,10 +52,16 @@ def _side(members: pd.DataFrame) -> tuple[Array, Array]:
     return members["figure"].to_numpy(np.int64), (members["sign"] < 0).to_numpy(np.int64)
 
 
+def _is_defined(value: Array, members: pd.DataFrame) -> Array:
+    """(member, metric). Whether a metric is defined depends on the answers alone, so any model shows it."""
+    own, partner = (value[members[name].to_numpy(np.int64), 0] for name in ("stratum", "partner"))
+    return np.asarray(~np.isnan(own) & ~np.isnan(partner))
+
+
 def derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
     """The figures' values (figure, model, metric), and each member's weight in its figure (member, metric)."""
     own = value[members["stratum"].to_numpy(np.int64)]
-    defined = ~np.isnan(own[:, 0])
+    defined = _is_defined(value, members)
     n_defined = _sum_by_side(members, defined)
     weights = members["sign"].to_numpy()[:, None] * defined / np.maximum(n_defined[_side(members)], 1)
     derived = _sum_by_side(members, weights[:, None] * np.nan_to_num(own)).sum(axis=1)
@@ -96,7 +102,8 @@ def _allow_for_small_members(
     members = members[members.groupby(["figure", "sign"])["stratum"].transform("size") > 1]
     stratum, side = members["stratum"].to_numpy(np.int64), _side(members)
     own = value[stratum]
-    defined = ~np.isnan(own[:, 0])
+    defined = _is_defined(value, members)
+    own = np.where(defined[:, None], own, np.nan)
     n_defined = np.maximum(_sum_by_side(members, defined)[side], 1)[:, None]
     deviation = np.nan_to_num(own - _sum_by_side(members, np.nan_to_num(own))[side] / n_defined)
     n = np.repeat(students[stratum, None], N_METRICS, axis=1).astype(np.float64)
@@ -106,4 +113,4 @@ def _allow_for_small_members(
     extra = (
         products[stratum] / np.maximum(n - 1, 1)[:, None] + absent * (1 - absent) * deviation[:, i] * deviation[:, j]
     )
-    np.add.at(products, len(answers) + side[0], extra * (n < MIN_STUDENTS)[:, None] / n_defined**2)
+    np.add.at(products, len(answers) + side[0], extra * (defined & (n < MIN_STUDENTS))[:, None] / n_defined**2)

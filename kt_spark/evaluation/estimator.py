@@ -18,13 +18,12 @@ from pyspark import SparkContext
 
 from kt_core.errors import ColdstartError
 from kt_core.ranges import parse_range
-from kt_core.storage import Location
 from kt_spark.evaluation import kernels
 from kt_spark.evaluation.buckets import ROW, SAMPLES_PER_BUCKET, Buckets, plan_buckets
 from kt_spark.evaluation.estimates import Estimates, conclude, derive
 from kt_spark.evaluation.kernels import AUC, AUC_WITHIN_FOLD, BRIER, N_METRICS, RMSE
 from kt_spark.evaluation.students import Rows, by_student, record_type, side_by_side
-from kt_spark.evaluation.units import Design, pieces_of, survey
+from kt_spark.evaluation.units import Design, Predictions, pieces_of, survey
 from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_records, split_records, take
 
 Array = NDArray[Any]
@@ -36,9 +35,9 @@ _BYTES_TO_DRIVER = 1 << 30
 class Estimator:
     """Made in two steps, since the figures to derive depend on `units`."""
 
-    def __init__(self, context: SparkContext, folders: Sequence[Location], design: Design, bucket_rows: int) -> None:
+    def __init__(self, context: SparkContext, sides: Sequence[Predictions], design: Design, bucket_rows: int) -> None:
         self._context, self._design, self._bucket_rows = context, design, bucket_rows
-        self._pieces = pieces_of(context, folders)
+        self._pieces = pieces_of(context, sides)
         self.units, sample = survey(self._pieces, design, SAMPLES_PER_BUCKET / bucket_rows)
         self._buckets = plan_buckets(self.units, sample, len(design.models), bucket_rows, context.defaultParallelism)
 
@@ -47,9 +46,9 @@ class Estimator:
     ) -> tuple[Estimates, list[Any]]:
         """The estimates, and what `summarise` made of each block of students.
 
-        `members` defines the derived figures, in columns figure (from 0), sign and stratum. A figure is the mean
-        of its strata with sign 1, less the mean of any with sign -1. A mean is over the strata where the metric
-        is defined.
+        `members` defines the derived figures, in columns figure (from 0), sign, stratum and partner. A figure is
+        the mean of its strata with sign 1, less the mean of any with sign -1. A mean is over the strata where the
+        metric is defined, both in the stratum and in its partner. Most strata are their own partners.
         """
         design, buckets, ranges_of = self._design, self._buckets, _ranges_of_classes(ranges)
         n_predictions = self.units.loc[self.units["kind"] == "overall", "predictions"].sum()

@@ -10,36 +10,38 @@ import pandas as pd
 from pyspark import SparkContext
 
 from kt_core.settings import Evaluation
-from kt_core.storage import Location
 from kt_spark.evaluation import summaries
-from kt_spark.evaluation.claims import equivalence
+from kt_spark.evaluation.claims import equivalence, held_to_pooled_auc
 from kt_spark.evaluation.estimates import Estimates
 from kt_spark.evaluation.estimator import BUCKET_ROWS, Estimator
-from kt_spark.evaluation.figures import SCOPE, Figures, group_gaps, scopes, tabulate, top_skills
+from kt_spark.evaluation.figures import Figures, group_gaps, scopes, tabulate, top_skills
 from kt_spark.evaluation.summaries import Tables
-from kt_spark.evaluation.units import COLD_START, GROUP, OVERALL, Design
+from kt_spark.evaluation.units import COLD_START, GROUP, OVERALL, Design, Predictions
 
 MIN_GROUP_STUDENTS = 10
 
 
 def evaluate(
     context: SparkContext,
-    predictions: Location,
+    predictions: Predictions,
     models: Sequence[str],
     settings: Evaluation,
     groups: Sequence[str] = (),
     with_state: Sequence[str] = (),
+    with_unknown_folds: Sequence[str] = (),
     bucket_rows: int = BUCKET_ROWS,
 ) -> tuple[Tables, dict[str, Any]]:
-    """The tables by name, and facts for the manifest. `with_state` lists the models that give P(mastered)."""
+    """The tables by name, and facts for the manifest.
+
+    `with_state` lists the models that give P(mastered), and `with_unknown_folds` those whose predictions were made
+    elsewhere, on folds that need not be the run's.
+    """
     estimator = Estimator(context, [predictions], Design(models, groups, settings.new_student_responses), bucket_rows)
     units = estimator.units
     figures = Figures(units, settings.ranges())
     top = top_skills(units, settings.top_skills)
     scoped = scopes(figures.strata, top)
-    is_mean = scoped["scope"].isin(["top_skills", "all_skills"])
-    labels = [*SCOPE, "opportunities"]
-    reported = pd.concat([figures.add(scoped[is_mean], labels), scoped.loc[~is_mean, [*labels, "row"]]])
+    reported = figures.add_scopes(scoped)
     summary = scoped[scoped["scope"] != "skill"]
     early = summary[summary["opportunities"] == settings.early]
     late = summary[summary["opportunities"] == settings.late].assign(sign=-1)
@@ -58,7 +60,10 @@ def evaluate(
         "cold_starts": tabulate(estimates, cold, models),
         "cold_start_differences": tabulate(estimates, cold, models, between_models=True),
     }
-    tables["equivalence"] = equivalence(tables["differences"], settings.equivalence_margin)
+    for name in ("differences", "lead_changes", "cold_start_differences"):
+        tables[name] = held_to_pooled_auc(tables[name], with_unknown_folds)
+    tables |= summaries.conclude(blocks, units)
+    tables["equivalence"] = equivalence(tables["differences"], tables["attrition"], top, settings.equivalence_margin)
     group_tables, withheld = _group_tables(estimates, figures.strata, gaps, models)
     n_predictions = int(units.loc[units["kind"] == OVERALL, "predictions"].sum())
     facts = {
@@ -66,7 +71,7 @@ def evaluate(
         "top_skills": top.groupby("system")["name"].agg(list).to_dict(),
         "groups_withheld": withheld,
     }
-    return tables | summaries.conclude(blocks, units) | group_tables, facts
+    return tables | group_tables, facts
 
 
 def _group_tables(

@@ -28,15 +28,20 @@ class Figures:
         self._n_figures = 0
         self.strata = units[UNIT]
         self.strata = self.strata.merge(pd.DataFrame({"opportunities": ranges}), how="cross")
-        self.strata["stratum"] = self.strata["row"] = np.arange(self._n_strata)
+        self.strata["stratum"] = self.strata["partner"] = self.strata["row"] = np.arange(self._n_strata)
 
     def add(self, members: pd.DataFrame, by: list[str]) -> pd.DataFrame:
         """One figure for each value of `by` among these strata, which have a `sign`: its labels and `row`."""
         figure = members.groupby(by, sort=False, dropna=False).ngroup() + self._n_figures
         members = members.assign(figure=figure, row=figure + self._n_strata)
-        self._members.append(members[["figure", "sign", "stratum"]])
+        self._members.append(members[["figure", "sign", "stratum", "partner"]])
         self._n_figures += figure.nunique()
         return members.drop_duplicates("row")[[*by, "row"]]
+
+    def add_scopes(self, scoped: pd.DataFrame) -> pd.DataFrame:
+        """The labels and `row` of each figure in a result of `scopes`. Only the means have to be derived."""
+        is_mean, labels = scoped["scope"].isin(["top_skills", "all_skills"]), [*SCOPE, "opportunities"]
+        return pd.concat([self.add(scoped[is_mean], labels), scoped.loc[~is_mean, [*labels, "row"]]])
 
     def members(self) -> pd.DataFrame:
         return pd.concat(self._members, ignore_index=True)

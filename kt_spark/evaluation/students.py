@@ -31,6 +31,7 @@ class Rows:
     correct: Array
     p: Array
     p_mastered: Array | None = None
+    fallback: Array | None = None  # Whether any model gave the row the fallback.
 
     @property
     def history(self) -> Array:
@@ -41,9 +42,8 @@ class Rows:
 def record_type(design: Design) -> np.dtype:
     n_kinds = 2 + 2 * (design.new_student_responses is not None) + len(design.groups)
     wide = [("student", "u8"), ("p", "f8"), ("p_mastered", "f8"), ("units", "i4", (n_kinds,))]
-    return np.dtype(
-        [*wide, ("position", "i4"), ("opportunity", "i4"), ("model", "u2"), ("fold", "u1"), ("correct", "u1")]
-    )
+    narrow = [("position", "i4"), ("opportunity", "i4"), ("model", "u2"), ("fold", "u1"), ("correct", "u1")]
+    return np.dtype([*wide, *narrow, ("fallback", "?")])
 
 
 def by_student(pieces: RDD[list[Piece]], design: Design, unit_keys: Array, destinations: int) -> Exchange:
@@ -52,9 +52,9 @@ def by_student(pieces: RDD[list[Piece]], design: Design, unit_keys: Array, desti
     def send(bundle: list[Piece]) -> Iterator[Parcel]:
         index = pd.Index(unit_keys)
         for piece in bundle:
-            table = design.read(piece, "student", "p_mastered", "opportunity", "fold", "correct")
+            table = design.read(piece, "student", "p_mastered", "opportunity", "fold", "correct", "fallback")
             records = np.empty(len(table), dtype)
-            for name in ("p", "p_mastered", "position", "opportunity", "model", "fold", "correct"):
+            for name in ("p", "p_mastered", "position", "opportunity", "model", "fold", "correct", "fallback"):
                 records[name] = np.asarray(table[name])
             records["student"] = student = combine(hash_text(table["system"]), hash_text(table["student"]))
             records["units"] = NO_UNIT
@@ -74,8 +74,7 @@ def side_by_side(records: Records, n_models: int) -> tuple[Rows, Rows]:
     rows = take(records, np.flatnonzero(is_first(row)))
     if cell.size != rows.size * n_models or np.bincount(cell).max(initial=1) > 1:
         raise RunFolderError(
-            "The models do not each have one prediction for every response: a file in predictions/ is missing, "
-            "or was added. Fit again with --overwrite."
+            "The models do not each have one prediction for every response. Fit again with --overwrite."
         )
     p, mastered = np.empty((2, rows.size, n_models))
     p.ravel()[cell], mastered.ravel()[cell] = records["p"] + 0.0, records["p_mastered"]  # -0.0 would sort apart.
@@ -84,9 +83,9 @@ def side_by_side(records: Records, n_models: int) -> tuple[Rows, Rows]:
     response = np.cumsum(changes(history[order])) - 1
     order = order[(np.bincount(response, np.isnan(p.sum(axis=1))[order]) == 0)[response]]
     rows, p = take(rows, order), p[order]
-    of_skills = Rows(
-        rows["student"], rows["units"], rows["opportunity"], rows["fold"], rows["correct"], p, mastered[order]
-    )
+    columns = (rows[name] for name in ("student", "units", "opportunity", "fold", "correct"))
+    fallback = np.bincount(row, records["fallback"]) > 0
+    of_skills = Rows(*columns, p, mastered[order], fallback[order])  # type: ignore[call-arg]
     starts = np.flatnonzero(changes(history[order]))
     if starts.size == rows.size:
         return of_skills, of_skills

@@ -45,10 +45,17 @@ def summarise(
         "gap_shares": _gap_shares(of_responses, history, models, settings),
         "mastery": _mastery(of_skills, models, with_state, settings.mastery_thresholds),
     }
-    reached, students = np.unique(
-        of_skills.units[:, 0].astype(np.int64) << 32 | of_skills.opportunity, return_counts=True
+    skill = of_skills.units[:, 0]
+    cell = group_ids(skill, of_skills.opportunity)
+    first = is_first(cell)
+    attrition = pd.DataFrame(
+        {
+            "unit": skill[first].astype(np.int64),
+            "opportunity": of_skills.opportunity[first].astype(np.int64),
+            "students": np.bincount(cell),
+            "fallback": np.bincount(cell, of_skills.fallback).astype(np.int64),
+        }
     )
-    attrition = pd.DataFrame({"unit": reached >> 32, "opportunity": reached & 0xFFFFFFFF, "students": students})
     return {name: _moments(found, system, _LABELS[name]) for name, found in ratios.items()} | {"attrition": attrition}
 
 
@@ -93,20 +100,25 @@ def _gap_shares(rows: Rows, history: Array, models: Sequence[str], settings: Eva
 def _mastery(
     rows: Rows, models: Sequence[str], with_state: Sequence[str], thresholds: Sequence[float]
 ) -> Iterator[Ratio]:
-    """A case is one student on one skill. Mastery is declared at the first prediction to reach the threshold."""
+    """A case is one student on one skill. Mastery is declared at the first prediction to reach the threshold.
+
+    Only a case that is scored from its first response counts. Of one that began before `since`, it is not known
+    whether mastery had been declared already.
+    """
     assert rows.p_mastered is not None
     case = group_ids(rows.history << 32 | rows.units[:, 0])
     order = sorting(case)
+    order = order[(rows.opportunity[is_first(case)] == 1)[case[order]]]
     starts = np.flatnonzero(changes(case[order]))
-    ends = np.append(starts[1:], order.size)
+    ends = np.append(starts, order.size)[1:]
     student, rights = rows.history[order[starts]], np.append(0, np.cumsum(rows.correct[order], dtype=np.int64))
-    opportunity, ones = rows.opportunity[order], np.ones(starts.size)
+    opportunity, ones, n_students = rows.opportunity[order], np.ones(starts.size), rows.history[-1] + 1
     deciders = {(model, "p"): rows.p[order, m] for m, model in enumerate(models)}
     deciders |= {(model, "p_mastered"): rows.p_mastered[order, models.index(model)] for model in with_state}
 
     def ratios(labels: tuple[Any, ...], measures: dict[str, tuple[Array, Array]]) -> Iterator[Ratio]:
         for metric, terms in measures.items():
-            top, bottom = (np.bincount(student, term) for term in terms)
+            top, bottom = (np.bincount(student, term, n_students) for term in terms)
             yield (*labels, metric), top, bottom, bottom
 
     for threshold in thresholds:
@@ -115,7 +127,8 @@ def _mastery(
         for (model, basis), p in deciders.items():
             reaching = np.append(np.flatnonzero(p >= threshold), order.size)
             at[model, basis] = first = np.minimum(reaching[np.searchsorted(reaching, starts)], ends)
-            declared, practice = first < ends, opportunity[starts] - 1 + first - starts
+            declared = first < ends
+            practice = opportunity[np.minimum(first, ends - 1)] - declared
             measures = {
                 "mastered": (declared, ones),
                 "stopped_before_mastery": (~declared, ones),
@@ -126,7 +139,10 @@ def _mastery(
             yield from ratios((model, basis, None, threshold), measures)
         for baseline, model in combinations(models, 2):
             one, other = at[model, "p"], at[baseline, "p"]
+            either = (one < ends) | (other < ends)
             measures = {
+                "either_declares": (either, ones),
+                "same_opportunity_if_declared": (either & (one == other), either),
                 "same_verdict": ((one < ends) == (other < ends), ones),
                 "same_opportunity": (one == other, ones),
                 "same_state": (ends - starts - np.abs(one - other), ends - starts),
@@ -152,7 +168,7 @@ def conclude(blocks: Sequence[Tables], units: pd.DataFrame) -> Tables:
     )
     mastery = ratios("mastery")
     return {
-        "attrition": attrition[["system", "skill", "opportunity", "students"]],
+        "attrition": attrition[["system", "skill", "opportunity", "students", "fallback"]],
         "calibration": calibration[["system", *_LABELS["calibration"], "p", *figure, "responses", "students"]],
         "gap_shares": _clear_gaps(ratios("gap_shares"))[
             ["system", *_LABELS["gap_shares"], *figure, "share_of_responses", "brier_gap", "responses"]

@@ -10,14 +10,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pyspark import RDD, SparkContext
 
-from kt_core.errors import RunFolderError
 from kt_core.hashing import Hashes, combine, hash_text
-from kt_core.run_folder import damaged
-from kt_core.storage import Location
+from kt_core.manifest import StoredFile
+from kt_core.storage.run_folder import RunFolder
 from kt_spark.arrays import group_ids, is_first, mask
 from kt_spark.exchange import dealt
 
@@ -30,9 +28,17 @@ NO_UNIT = -1
 _ROWS_PER_TASK = 4_000_000
 
 
+class Predictions(NamedTuple):
+    """The files of a run's `predictions`."""
+
+    run: RunFolder
+    files: list[StoredFile]
+
+
 class Piece(NamedTuple):
     side: int
-    file: Location
+    run: RunFolder
+    file: StoredFile
     row_group: int
 
 
@@ -49,7 +55,7 @@ class Design:
         """The rows of these models, with text as dictionaries and `model` as an index."""
         columns = list(dict.fromkeys(["system", "model", "skill", "p", "position", "item_seen", *self.groups, *more]))
         text = [name for name in ("system", "model", "skill", "student", *self.groups) if name in columns]
-        with pq.ParquetFile(piece.file.path, filesystem=piece.file.filesystem, read_dictionary=text) as file:
+        with piece.run.open_parquet(piece.file, read_dictionary=text) as file:
             table = file.read_row_group(piece.row_group, columns, use_threads=False).combine_chunks()
         model = pc.index_in(table["model"], pa.array(self.models))
         table = table.set_column(1, "model", model)
@@ -77,17 +83,15 @@ class Design:
             yield kind, names, rows, combine(system[rows], hash_text(names, number)[rows])
 
 
-def pieces_of(context: SparkContext, folders: Sequence[Location]) -> RDD[list[Piece]]:
+def pieces_of(context: SparkContext, sides: Sequence[Predictions]) -> RDD[list[Piece]]:
     """The row groups of each side's `predictions`."""
     pieces, costs = [], []
-    for side, folder in enumerate(folders):
-        for file in folder.parquet_files():
-            try:
-                metadata = pq.read_metadata(file.path, filesystem=file.filesystem)
-            except (OSError, pa.ArrowException) as error:
-                raise damaged(file, error) from None
+    for side, (run, files) in enumerate(sides):
+        for file in files:
+            with run.open_parquet(file) as opened:
+                metadata = opened.metadata
             for group in range(metadata.num_row_groups):
-                pieces.append(Piece(side, file, group))
+                pieces.append(Piece(side, run, file, group))
                 costs.append(metadata.row_group(group).num_rows)
     return dealt(context, pieces, costs, _ROWS_PER_TASK)
 
@@ -124,8 +128,6 @@ def survey(pieces: RDD[list[Piece]], design: Design, sample_share: float) -> tup
             yield _summed(units), pd.concat(samples).dropna()
 
     found = pieces.flatMap(look).collect()
-    if not found:
-        raise RunFolderError("predictions/ is missing or empty. Fit again with --overwrite.")
     return _summed([units for units, _ in found]), pd.concat(sample for _, sample in found)
 
 

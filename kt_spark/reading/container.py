@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 
 ENCODING_ADVICE = "Set encoding to the one it was saved in, such as --set encoding=cp1252 or utf-16."
 

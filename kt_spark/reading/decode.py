@@ -7,6 +7,7 @@ and forgets row numbers. Arrow's readers let each of those be an error that says
 from __future__ import annotations
 
 import codecs
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,10 +19,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kt_core.errors import InputError
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_spark.reading.container import ENCODING_ADVICE, Batch, Container, Share, normalised, open_bytes
 from kt_spark.reading.delimited import MAX_ROW_BYTES, Delimited
-from kt_spark.reading.files import LogFile
+from kt_spark.reading.files import LogFile, changed_while_read
 from kt_spark.reading.json_records import LIST_SEPARATOR, Json
 from kt_spark.reading.layout import FILE_NAME, ROW_NUMBER, Layout, Wanted, match
 from kt_spark.reading.parquet import Parquet
@@ -129,7 +130,11 @@ class Decoder:
             yield self.finish(pa.concat_batches(waiting))
 
     def _read(self, piece: Piece) -> Iterator[pa.RecordBatch]:
-        with explained(piece.file.location):
+        location = piece.file.location
+        with explained(location):
+            # An executor with a disk of its own may have an older copy at the same path.
+            if location.is_local and os.path.getsize(location.path) < piece.file.size:
+                raise changed_while_read(piece.file)
             yield from self._read_unexplained(piece)
 
     def _read_unexplained(self, piece: Piece) -> Iterator[pa.RecordBatch]:

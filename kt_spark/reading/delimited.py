@@ -12,7 +12,7 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from kt_core.errors import InputError
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_spark.reading.container import ENCODING_ADVICE, Batch, Container, LineTest, Share, open_bytes, open_text
 
 MAX_ROW_BYTES = 8 << 20

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -13,9 +14,10 @@ from urllib.parse import unquote
 from pyarrow import fs
 
 from kt_core.errors import InputError
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 
 _DATA_FILE = re.compile(r"(?i)^[^_][^.]*$|\.(csv|tsv|tab|txt|json|jsonl|ndjson|parquet|pq|gz|bz2|zst|xlsx?|zip)$")
+_BYTES_PER_READ = 1 << 20
 _COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".parquet", ".pq")
 
 
@@ -23,7 +25,7 @@ _COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".parquet", ".pq")
 class LogFile:
     location: Location
     size: int
-    modified: int
+    modified: int  # Any number that changes when the file does.
     # The `name=value` folders above the file, which Spark and Hive use in place of columns.
     partition: tuple[tuple[str, str], ...] = ()
 
@@ -32,7 +34,12 @@ class LogFile:
         folders = info.path[len(root.path) :].split("/")[:-1]
         pairs = (unquote(folder).partition("=") for folder in folders if "=" in folder)
         partition = tuple((name, value.replace("__HIVE_DEFAULT_PARTITION__", "")) for name, _, value in pairs)
-        return cls(root.at(info.path), info.size, info.mtime_ns or 0, partition)
+        # A program can set a file's time of modification back, but not its time of change.
+        modified = os.stat(info.path).st_ctime_ns if root.is_local else info.mtime_ns or 0
+        return cls(root.at(info.path), info.size, modified, partition)
+
+    def is_same_as(self, other: LogFile | None) -> bool:
+        return other is not None and (other.size, other.modified) == (self.size, self.modified)
 
     @property
     def is_compressed(self) -> bool:
@@ -53,14 +60,16 @@ def list_files(logs: list[str], run_folder: Location | None = None) -> Listing:
     """The files of these logs, each once, in order of path, with numbers in paths compared as numbers."""
     found: dict[str, LogFile] = {}
     skipped: list[str] = []
-    own_output = f"{run_folder}/" if run_folder else "\0"
+    own_output = f"{run_folder.resolved()}/" if run_folder else "\0"
     for log in logs:
         listing = _list_one(log)
-        files = [file for file in listing.files if not str(file.location).startswith(own_output)]
+        folders = {file.location.parent.path: file.location.parent for file in listing.files}
+        own_folders = {path for path, folder in folders.items() if f"{folder.resolved()}/".startswith(own_output)}
+        files = [file for file in listing.files if file.location.parent.path not in own_folders]
         if not files:
             raise InputError(f"{log} holds no data files. Name a CSV, TSV, JSON or Parquet file, or its folder.")
         found |= {str(file.location): file for file in files}
-        skipped += [path for path in listing.skipped if not path.startswith(own_output)]
+        skipped += [path for path in listing.skipped if not path.startswith(f"{run_folder}/")]
     return Listing([found[path] for path in sorted(found, key=_natural)], skipped)
 
 
@@ -116,7 +125,8 @@ def _add_folder(folder: Location, listing: Listing) -> None:
 
 
 def fingerprint(files: list[LogFile]) -> str:
-    """Local files by their content, so that a copy is the same log. Objects by size and time of upload."""
+    """Local files by their content as far as its listed size, so that a copy is the same log. Objects by size and
+    time of upload."""
     digest = hashlib.sha256()
     for file in files:
         digest.update(repr((file.location.name, file.partition, file.size)).encode())
@@ -125,7 +135,59 @@ def fingerprint(files: list[LogFile]) -> str:
             continue
         try:
             with open(file.location.path, "rb") as stream:
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
+                for start in range(0, file.size, _BYTES_PER_READ):
+                    digest.update(stream.read(min(_BYTES_PER_READ, file.size - start)))
         except OSError as error:
             raise InputError(f"Cannot read {file.location}: {error.strerror}. Check its permissions.") from None
     return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Files as they were before they were read."""
+
+    files: list[LogFile]
+    fingerprint: str
+
+    @classmethod
+    def of(cls, files: list[LogFile]) -> Snapshot:
+        return cls(files, fingerprint(files))
+
+    def confirmed_fingerprint(self) -> str | None:
+        """For after the reading. None if rows were appended meanwhile, since some of those may have been read.
+
+        After any other change, what was read may be a mixture of two versions, so that raises.
+        """
+        changed, now = self._changed()
+        if not changed:
+            return self.fingerprint
+        have_grown = all(
+            file.location.is_local and file.location.path in now and now[file.location.path].size > file.size
+            for file in changed
+        )
+        if have_grown and fingerprint(self.files) == self.fingerprint:
+            return None
+        raise changed_while_read(changed[0])
+
+    def confirm_unchanged(self) -> None:
+        if changed := self._changed()[0]:
+            raise changed_while_read(changed[0])
+
+    def _changed(self) -> tuple[list[LogFile], dict[str, LogFile]]:
+        """The files that have changed, and all of them as they are now, by path."""
+        folders = {file.location.parent.path: file.location.parent for file in self.files}
+        listed = {file.location.path for file in self.files}
+        now = {
+            entry.path: LogFile.of(folder, entry)
+            for folder in folders.values()
+            for entry in folder.entries()
+            if entry.path in listed
+        }
+        return [file for file in self.files if not file.is_same_as(now.get(file.location.path))], now
+
+
+def changed_while_read(file: LogFile) -> InputError:
+    return InputError(
+        f"{file.location} changed while it was being read, or is not the same on every machine. "
+        "Run the command again once it is complete."
+    )

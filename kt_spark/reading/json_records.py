@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kt_core.errors import InputError
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_spark.reading.container import Batch, Container, LineTest, Share, normalised, open_text
 
 LIST_SEPARATOR = "~~"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.parquet as pq
 
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_spark.reading.container import Batch, Container, Share
 
 _ROWS_PER_BATCH = 250_000

@@ -11,10 +11,10 @@ from pyspark import SparkContext
 
 from kt_core.errors import InputError, SettingsError, suggest
 from kt_core.settings import Reading
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_spark.reading.container import Container, normalised
 from kt_spark.reading.decode import Decoder, Piece, explained, header_of, open_container
-from kt_spark.reading.files import LogFile, fingerprint, list_files
+from kt_spark.reading.files import LogFile, Snapshot, fingerprint, list_files
 from kt_spark.reading.formats import FORMATS, PLAIN, PLAIN_DEFAULTS, SideTable
 from kt_spark.reading.layout import FILE_NAME, ROW_NUMBER, Layout, Wanted, match, match_side_table, skill_models
 from kt_spark.reading.source import Reader, Source
@@ -45,24 +45,27 @@ def open_source(
     own = list(layout.format.side_tables)
     log_files = [file for file in files if file is first or not (own and is_side(file, own))]
     reader = _reader(reading, wanted, layout, first.location, files)
+    snapshot = Snapshot.of([*log_files, *(file for file, _ in reader.side_tables.values())])
     description = _describe(reader) | {
         "files": len(log_files),
         "bytes": sum(file.size for file in log_files),
         "skipped_files": skipped,
         "skill_models": list(skill_models(header)),
-        "fingerprint": fingerprint([*log_files, *(file for file, _ in reader.side_tables.values())]),
+        "fingerprint": snapshot.fingerprint,
     }
-    return Source(reader, log_files, None, description, sum(file.rough_rows for file in log_files), container.row_word)
+    rough_rows = sum(file.rough_rows for file in log_files)
+    return Source(reader, log_files, None, description, rough_rows, snapshot, container.row_word)
 
 
-def open_table(path: str, columns: dict[str, str], optional: tuple[str, ...]) -> Source:
+def open_table(snapshot: Snapshot, columns: dict[str, str], optional: tuple[str, ...]) -> Source:
     """Any table that is not a log, with these roles and those of `optional` that it has."""
-    files, reading, wanted = list_files([path]).files, Reading(logs=[path]), Wanted(columns)
+    files, reading, wanted = snapshot.files, Reading(), Wanted(columns)
     header = _open(files[0], wanted, reading).header
     present = {name: name for name in optional if name in map(normalised, header)}
     roles = match_side_table(str(files[0].location), header, columns | present)
     decoder = Decoder(wanted, roles, None, None, "utf-8", Clock(False, None, "UTC"))
-    return Source(Reader(reading, Layout(PLAIN, roles), decoder), files, None, {}, sum(f.rough_rows for f in files))
+    rough_rows = sum(file.rough_rows for file in files)
+    return Source(Reader(reading, Layout(PLAIN, roles), decoder), files, None, {}, rough_rows, snapshot)
 
 
 def _open(file: LogFile, wanted: Wanted, reading: Reading) -> Container:
@@ -156,4 +159,4 @@ def _catalog_source(reading: Reading, wanted: Wanted, context: SparkContext) -> 
     placed = by_role.selectExpr(
         "0 as file", "monotonically_increasing_id() as row", "cast(null as string) as problem", "*"
     )
-    return Source(reader, [], placed, _describe(reader) | {"fingerprint": f"{rows}:{digest}:{sides}"}, rows)
+    return Source(reader, [], placed, _describe(reader) | {"fingerprint": f"{rows}:{digest}:{sides}"}, rows, None)

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from kt_core.errors import InputError
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 from kt_spark.reading.container import Batch, Container, normalised, open_text
 
 Lists = dict[str, list[str]]

@@ -16,7 +16,7 @@ from kt_core.settings import Reading
 from kt_spark.arrays import Columns, columns_of, group_ids, is_first
 from kt_spark.exchange import without_errors
 from kt_spark.reading.decode import Decoder, Piece
-from kt_spark.reading.files import LogFile
+from kt_spark.reading.files import LogFile, Snapshot
 from kt_spark.reading.layout import Layout
 from kt_spark.reading.lookup import Lookup
 from kt_spark.reading.pieces import pieces_of
@@ -73,6 +73,8 @@ class Source:
     # For the manifest.
     description: dict[str, Any]
     rough_rows: int
+    # Of its files and side tables. None for a table of the catalog, whose changes nothing shows.
+    snapshot: Snapshot | None
     row_word: str = "row"
 
     def where(self, file: int, row: int) -> str:

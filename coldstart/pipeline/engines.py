@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from kt_core.errors import ColdstartError
 from kt_core.progress import Progress
 from kt_core.settings import Settings
 from kt_core.shipping import copy_packages
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from kt_ray.plan import Task
 
 _LONGEST_TEMP_FOLDER = 20  # Ray adds about 85 bytes, and a socket's path is limited to 107.
+# The driver checks each file first. So if a worker finds one damaged, it is most likely looking at another disk.
+_OUR_ERROR = re.compile(r"DamagedFileError: (.*?\))\.")
+_SHARING = "The driver sees it whole. Give the run a folder that every machine shares, such as s3://bucket/run."
 
 
 class Engines:
@@ -44,6 +49,8 @@ class Engines:
                 stopping.result()
             if error is not None and type(error).__module__.startswith(("pyspark.errors", "py4j")):
                 # These ask the JVM for their text, so it is taken while there still is one.
+                if explained := _OUR_ERROR.search(str(error)):
+                    raise ColdstartError(f"On one of Spark's executors: {explained[1]}. {_SHARING}") from None
                 raise RuntimeError(f"Spark failed: {error}").with_traceback(error.__traceback__) from None
 
     def spark(self) -> SparkContext:

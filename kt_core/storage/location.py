@@ -83,8 +83,14 @@ class Location:
         selector = fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)
         return sorted(self.filesystem.get_file_info(selector), key=lambda entry: entry.path)
 
-    def parquet_files(self) -> list[Location]:
-        return [self.at(entry.path) for entry in self.entries() if entry.base_name.endswith(".parquet")]
+    def resolved(self) -> str:
+        """The same text for two names of one place, such as a folder and a link to it."""
+        return os.path.realpath(self.path) if self.is_local else str(self)
+
+    def move_to(self, target: Location) -> None:
+        if self.is_local:
+            self.filesystem.create_dir(target.parent.path)
+        self.filesystem.move(self.path, target.path)
 
     def remove(self) -> None:
         kind = self.info().type
@@ -132,12 +138,12 @@ class Location:
         with self.writing() as stream:
             pq.write_table(table, stream)
 
-    def write_frame(self, frame: pd.DataFrame) -> None:
-        """Text as plain strings and NaN as null, so that every reader sees the same table."""
-        table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-        is_text = (pa.types.is_dictionary, pa.types.is_large_string, pa.types.is_null)
-        fields = [
-            field.with_type(pa.string()) if any(test(field.type) for test in is_text) else field
-            for field in table.schema
-        ]
-        self.write_table(table.cast(pa.schema(fields)))
+
+def table_of(frame: pd.DataFrame) -> pa.Table:
+    """With text as plain strings and NaN as null, so that every reader sees the same table."""
+    table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+    is_text = (pa.types.is_dictionary, pa.types.is_large_string, pa.types.is_null)
+    fields = [
+        field.with_type(pa.string()) if any(test(field.type) for test in is_text) else field for field in table.schema
+    ]
+    return table.cast(pa.schema(fields))

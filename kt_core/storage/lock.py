@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from filelock import FileLock, Timeout
 
 from kt_core.errors import RunFolderError
-from kt_core.storage import Location
+from kt_core.storage.location import Location
 
 LOCK = ".lock"
 LEASE_SECONDS = 120.0

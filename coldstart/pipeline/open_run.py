@@ -1,0 +1,133 @@
+"""One command's hold on a run folder: its lock, its draft of the manifest, and what the command was asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from coldstart import console
+from coldstart.config import for_manifest
+from coldstart.frozen import SourceRun
+from coldstart.pipeline.engines import Engines
+from coldstart.pipeline.release import versions
+from coldstart.window import Window
+from kt_core.errors import InputError, RunFolderError, SettingsError
+from kt_core.manifest import Manifest, Stage
+from kt_core.settings import Settings
+from kt_core.storage.draft import UNLISTED, Draft
+from kt_core.storage.location import Location
+from kt_core.storage.lock import locked
+from kt_core.storage.run_folder import RunFolder
+
+AnyStage = TypeVar("AnyStage", bound=Stage)
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    """Stages change `manifest` as they please. The folder changes only at a commit."""
+
+    draft: Draft
+    settings: Settings
+    overwrite: bool
+    engines: Engines
+    window: Window
+    source: SourceRun | None
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.draft.folder
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.draft.manifest
+
+    def require(self, stage: AnyStage | None, name: str) -> AnyStage:
+        if stage is None:
+            raise RunFolderError(f"{self.folder} has no finished `{name}` stage. Run `coldstart {name}` first.")
+        return stage
+
+    def require_student_rows(self) -> None:
+        if self.manifest.pruned:
+            raise RunFolderError(f"{self.folder} was pruned to its metrics. To rebuild it, run with --overwrite.")
+
+    def refuse_to_replace(self, what: str, reasons: list[str]) -> RunFolderError:
+        return RunFolderError(
+            f"{self.folder} holds {what} that do not match this command: {'; '.join(reasons[:5])}. "
+            "Pass --overwrite to replace them, or choose another --out."
+        )
+
+    def record_settings(self) -> None:
+        self.manifest.settings = for_manifest(self.settings)
+        self.manifest.window = self.window.describe(self.settings)
+        self.manifest.versions = versions()
+
+    def commit(self) -> None:
+        if self.manifest != self.draft.stored:
+            self.record_settings()
+            self.draft.commit()
+
+    def commit_if_nothing_is_lost(self) -> None:
+        """For between stages, so that a retry starts from here. What replaces earlier work waits for the end."""
+        if not self.draft.would_replace_work:
+            self.commit()
+
+
+@contextmanager
+def opened(
+    settings: Settings, overwrite: bool = False, afresh: bool = False, folder: RunFolder | None = None
+) -> Iterator[OpenRun]:
+    """The run folder of these settings, locked. What the block does is committed if it ends well.
+
+    With `afresh`, the block starts from an empty manifest. `folder` takes the place of `settings.out`.
+    """
+    if folder is None:
+        if settings.out is None:
+            raise SettingsError("Say where the results go, with --out FOLDER or `out` in the config file.")
+        folder = RunFolder.of(settings.out)
+    for name in ("models_from", "baseline"):
+        if (other := getattr(settings, name)) and Location.of(other).resolved() == folder.root.resolved():
+            raise SettingsError(f"{name} and out are the same folder. Give this run a folder of its own.")
+    source = SourceRun.open(settings.models_from) if settings.models_from else None
+    settings = _with_absolute_paths(source.bind(settings) if source else settings)
+    folder.check_usable()
+    existed = folder.root.exists()
+    try:
+        with locked(folder.root), _drafting(folder, overwrite) as draft, Engines(settings) as engines:
+            if afresh:
+                draft.manifest = Manifest()
+            run = OpenRun(draft, settings, overwrite, engines, Window.resolve(settings, draft.manifest.window), source)
+            yield run
+            run.commit()
+            for path in draft.set_unlisted_files_aside():
+                console.say(f"{path} is no part of this run, so it was moved into {folder.root / UNLISTED}.")
+    except (SettingsError, InputError):
+        if not existed and all(entry.base_name.startswith(".") for entry in folder.root.entries()):
+            folder.root.remove()  # A mistyped command leaves nothing behind.
+        raise
+
+
+@contextmanager
+def _drafting(folder: RunFolder, overwrite: bool) -> Iterator[Draft]:
+    """Finished tasks of a fit that was cut short are kept for the next command, unless this one overwrites."""
+    draft = Draft(folder)
+    draft.discard_work(keep_fits=not overwrite)
+    try:
+        yield draft
+    except BaseException:
+        with suppress(OSError):  # The first failure is the one to report.
+            draft.discard_work(keep_fits=not overwrite)
+        raise
+    draft.discard_work(keep_fits=draft.manifest.stages.fit is None)
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """So that a later stage finds them from any directory."""
+
+    def absolute(path: str | None) -> str | None:
+        return path if path is None or "://" in path else Location.of(path).path
+
+    given = {name: one.model_copy(update={"file": absolute(one.file)}) for name, one in settings.predictions.items()}
+    paths = {name: absolute(getattr(settings, name)) for name in ("out", "models_from", "baseline")}
+    return settings.model_copy(update=paths | {"predictions": given})

@@ -1,0 +1,90 @@
+"""A run's `responses/` with its training samples: writing them, and drawing the samples anew for another budget."""
+
+from __future__ import annotations
+
+import pandas as pd
+import pyarrow as pa
+from pyspark import RDD
+
+from coldstart import console
+from coldstart.pipeline.open_run import OpenRun
+from kt_core.errors import RunFolderError
+from kt_core.manifest import FORMAT_VERSION, Manifest, PrepareStage, StoredFile, count_rows, digest
+from kt_core.storage import paths
+from kt_core.storage.location import table_of
+from kt_core.storage.run_folder import RunFolder
+from kt_core.training_sample import TrainingSample
+from kt_spark.numbering import census as census_of
+from kt_spark.numbering import summed_census
+from kt_spark.prepare import stored_blocks, write_responses
+from kt_spark.sampling import Sampler, cut_queues, describe_samples, plan_samples, training_shares
+
+
+def read_census(folder: RunFolder, manifest: Manifest) -> pd.DataFrame:
+    assert manifest.stages.prepare is not None
+    return folder.read_table(manifest.stages.prepare.file(paths.CENSUS)).to_pandas()
+
+
+def whole_files(run: OpenRun) -> list[StoredFile]:
+    """Those of `responses/`, once they are known to be as they were written."""
+    run.require_student_rows()
+    files = run.require(run.manifest.stages.prepare, "prepare").within(paths.RESPONSES)
+    run.folder.check(files)
+    return files
+
+
+def write(run: OpenRun, stage: PrepareStage, blocks: RDD[pa.Table], census: pd.DataFrame) -> None:
+    """Draws the samples, writes the responses, and enters the files in `stage`."""
+    workspace, budget = run.draft.workspace, run.settings.max_training_responses
+    files = [workspace.write_table(paths.CENSUS, table_of(census))]
+    samples = [TrainingSample.read(run.source.folder, run.source.manifest)] if run.source else []
+    sampler = _sampler(run, census)
+    if sampler is not None:
+        sampler = cut_queues(blocks, sampler, budget)
+        samples.append(describe_samples(blocks, sampler))
+        files += samples[-1].write(workspace)
+        for system, share in training_shares(samples[-1], sampler, budget).items():
+            run.manifest.systems[system].training_share = share
+    stage.sampled_to = _budget_if_it_binds(run, sampler)
+    written = write_responses(blocks, sampler, samples, workspace, digest([stage.id, stage.sampled_to]))
+    workspace.confirm(written, "Spark's executors")
+    n_written, n_counted = count_rows(written), int(census["responses"].sum())
+    if n_written != n_counted:
+        raise RunFolderError(
+            f"{n_counted:,} responses were counted, and {n_written:,} written: the log changed while it was being "
+            "read. Run the command again."
+        )
+    stage.files += [*files, *written]
+
+
+def redraw_samples_if_changed(run: OpenRun) -> None:
+    """`max_training_responses` is a setting of the fit stage, which may be run when the logs are long gone."""
+    stored = run.require(run.manifest.stages.prepare, "prepare")
+    budget = _budget_if_it_binds(run, _sampler(run, read_census(run.folder, run.manifest)))
+    if budget == stored.sampled_to and stored.format_version == FORMAT_VERSION:
+        return
+    refuse_other_budget(run)
+    with console.stage("sample", run.manifest.timings):
+        blocks = stored_blocks(run.engines.spark(), run.folder, whole_files(run))
+        unaffected = [*stored.within(paths.QUARANTINE), *filter(None, [stored.find(paths.STUDENT_FOLDS)])]
+        stage = stored.model_copy(update={"files": unaffected, "format_version": FORMAT_VERSION})
+        write(run, stage, blocks, summed_census(blocks.map(census_of).collect()))
+        run.manifest.stages.prepare = stage
+
+
+def refuse_other_budget(run: OpenRun) -> None:
+    """For before the samples are drawn anew. All models share them, so all would be fitted again."""
+    before, now = run.manifest.settings.get("max_training_responses"), run.settings.max_training_responses
+    if run.manifest.fits and before != now and not run.overwrite:
+        raise run.refuse_to_replace("fits", [f"max_training_responses was {before} and is now {now}"])
+
+
+def _sampler(run: OpenRun, census: pd.DataFrame) -> Sampler | None:
+    """None if nothing is fitted."""
+    if run.source is not None and not run.settings.refit:
+        return None
+    return plan_samples(census, run.manifest.systems, run.settings.max_training_responses, run.settings.seed)
+
+
+def _budget_if_it_binds(run: OpenRun, sampler: Sampler | None) -> int | None:
+    return None if sampler is None or sampler.takes_everyone else run.settings.max_training_responses

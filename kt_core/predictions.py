@@ -1,0 +1,28 @@
+"""From rows of `responses` to rows of `predictions`."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from kt_core.schemas import LOGGED, TRAINS_FOLDS
+
+
+def prediction_rows(
+    responses: pa.Table,
+    model: str,
+    p: NDArray[np.float64],
+    p_mastered: NDArray[np.float64] | None = None,
+    fallback: NDArray[np.bool_] | None = None,
+) -> pa.Table:
+    """NaN becomes null."""
+    n = len(responses)
+    kept = [name for name in responses.column_names if name != TRAINS_FOLDS and not name.startswith(LOGGED)]
+    predicted = {
+        "model": pa.repeat(model, n),
+        "p": pa.array(p, from_pandas=True),
+        "p_mastered": pa.nulls(n, pa.float64()) if p_mastered is None else pa.array(p_mastered, from_pandas=True),
+        "fallback": pa.repeat(False, n) if fallback is None else pa.array(fallback),
+    }
+    return pa.table({name: responses[name] for name in kept} | predicted)

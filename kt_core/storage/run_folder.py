@@ -1,0 +1,146 @@
+"""Reading a run folder: its manifest, and the files that the manifest lists, each checked as it is opened."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from kt_core.errors import DamagedFileError, RunFolderError
+from kt_core.manifest import FORMAT_VERSION, PRODUCT, Manifest, StoredFile
+from kt_core.storage import version_1
+from kt_core.storage.location import Location
+from kt_core.storage.lock import LOCK
+
+MANIFEST = "manifest.json"
+# Where commands write, until what they have written is whole. pandas and Spark pass over a name with a dot.
+WORK = ".work"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Location
+
+    @classmethod
+    def of(cls, path: str) -> RunFolder:
+        return cls(Location.of(path))
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def check_usable(self) -> Manifest | None:
+        """The manifest of the run that is here, or None if nothing is. Anything else is refused."""
+        if self.root.info().type == fs.FileType.File:
+            raise RunFolderError(f"{self} is a file. Give --out a new or empty folder.")
+        if (self.root / MANIFEST).exists():
+            return self.read_manifest()
+        names = (entry.base_name for entry in self.root.entries())
+        if any(name not in (LOCK, WORK, ".DS_Store") and not name.endswith(".partial") for name in names):
+            raise RunFolderError(
+                f"{self} holds files and is not a run, so it is left alone. Give --out a new or empty folder."
+            )
+        return None
+
+    def read_manifest(self) -> Manifest:
+        """That of an older format is migrated in memory, so reading a run never changes it."""
+        location = self.root / MANIFEST
+        if not location.exists():
+            raise RunFolderError(f"{self} is not a run: it has no {MANIFEST}. Name the folder that was given to --out.")
+        try:
+            stored = location.read_json()
+            if stored["product"] != PRODUCT:
+                raise ValueError("another program's manifest")
+            if stored["format_version"] > FORMAT_VERSION:
+                raise RunFolderError(
+                    f"{self} has format version {stored['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade kt-coldstart."
+                )
+            if stored["format_version"] == 1:
+                return version_1.migrate(stored, self.root)
+            return Manifest.model_validate(stored)
+        except (ValueError, KeyError, TypeError):
+            raise RunFolderError(
+                f"{location} is damaged, or was not written by coldstart. Restore it, or use another folder."
+            ) from None
+
+    def read_finished(self) -> Manifest:
+        manifest = self.read_manifest()
+        if not manifest.finished:
+            raise RunFolderError(f"{self} is not finished. Run its command again, and it will resume.")
+        return manifest
+
+    def locate(self, file: StoredFile) -> Location:
+        """Where a listed file is now. Raises if it is not there, or not of its listed size."""
+        places = [self.root / file.path]
+        if file.waiting_in is not None:
+            places.insert(0, self.root / file.waiting_in / file.path)
+        for place in places:
+            info = place.info()
+            if not info.is_file:
+                continue
+            if info.size != file.size:
+                raise self.damaged(file, f"it has {info.size:,} bytes, and is not as it was written")
+            return place
+        raise self.damaged(file, "no such file")
+
+    def read_bytes(self, file: StoredFile) -> bytes:
+        content = self.locate(file).read_bytes()
+        if file.checksum not in (None, zlib.crc32(content)):
+            raise self.damaged(file, "its content is not what was written")
+        return content
+
+    @contextmanager
+    def open_parquet(self, file: StoredFile, **options: Any) -> Iterator[pq.ParquetFile]:
+        """For reading some row groups or columns of a large table."""
+        location = self.locate(file)
+        with self.explaining(file), pq.ParquetFile(location.path, filesystem=location.filesystem, **options) as opened:
+            yield opened
+
+    def read_table(self, file: StoredFile, **options: Any) -> pa.Table:
+        with self.explaining(file):
+            if file.checksum is None:
+                return self.locate(file).read_table(**options)
+            return pq.read_table(pa.BufferReader(self.read_bytes(file)), **options)
+
+    def check(self, files: Iterable[StoredFile]) -> None:
+        """Raises at the first of these files that is missing or damaged."""
+        for file in files:
+            if file.checksum is None:
+                self.locate(file)
+            else:
+                self.read_bytes(file)
+
+    def is_whole(self, files: Iterable[StoredFile]) -> bool:
+        try:
+            self.check(files)
+        except DamagedFileError:
+            return False
+        return True
+
+    @contextmanager
+    def explaining(self, file: StoredFile) -> Iterator[None]:
+        """Turns a library's failure to parse this file into a message."""
+        try:
+            yield
+        except (OSError, pa.ArrowInvalid) as error:
+            raise self.damaged(file, str(error)) from None
+
+    def damaged(self, file: StoredFile, reason: str) -> DamagedFileError:
+        return DamagedFileError(
+            f"{self.root / file.path} is missing or damaged ({reason}). "
+            "Restore it, or repeat the `coldstart run` command that made this run, which rebuilds what is damaged."
+        )
+
+
+def new_file(path: str, overwrite: bool) -> Location:
+    """Where a command may write its one output file."""
+    target = Location.of(path)
+    if target.exists() and not (overwrite and target.info().is_file):
+        raise RunFolderError(f"{target} exists. Pass --overwrite to replace a file, or choose another --out.")
+    return target
