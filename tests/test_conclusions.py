@@ -60,7 +60,7 @@ def test_under_since_mastery_counts_only_cases_that_begin_in_the_window(log, tmp
 
 
 def test_a_model_on_other_folds_does_not_lose_to_itself(tmp_path):
-    log = coldstart.simulate(400, 120, 16_000, seed=3)
+    log = coldstart.simulate(1200, 400, 48_000, seed=3)
     elsewhere = coldstart.run(log, tmp_path / "elsewhere", models="bkt", seed=1).predictions
     elsewhere[["response_id", "p"]].to_csv(tmp_path / "p.csv", index=False)
     run = coldstart.run(log, tmp_path / "run", models="bkt", predictions={"same": {"file": str(tmp_path / "p.csv")}})

@@ -185,7 +185,7 @@ def test_a_commit_cut_short_at_any_step_leaves_the_old_files_or_the_new(tmp_path
 
     old, new = {"same": b"old", "a/gone": b"1"}, {"same": b"new", "b/added": b"2"}
     seen = []
-    for step in range(12):
+    for step in range(13):
         folder = RunFolder.of(str(tmp_path / str(step)))
         commit(folder, old)
         with pytest.MonkeyPatch.context() as patch:
@@ -195,7 +195,7 @@ def test_a_commit_cut_short_at_any_step_leaves_the_old_files_or_the_new(tmp_path
         seen.append({file.path: folder.read_bytes(file) for file in folder.read_manifest().files()})
         Draft(folder).discard_work()
         assert contents(folder.root.path).keys() == {"manifest.json", *seen[-1]}
-    assert seen == [old] * 3 + [new] * 9
+    assert seen == [old] * 3 + [new] * 10
 
 
 def test_an_overwrite_that_fails_at_any_write_leaves_a_finished_run(study):
@@ -204,7 +204,7 @@ def test_an_overwrite_that_fails_at_any_write_leaves_a_finished_run(study):
         counted, replaced = Crash(patch), Path(shutil.copytree(study.original, study.folder / "replaced"))
         assert run_command([*arguments, str(replaced)]) == 0
     runs_by_seed, seeds = {0: study.original, 1: replaced}, []
-    rng, steps = random.Random(0), range(counted.count - 2)
+    rng, steps = random.Random(0), range(counted.count - 1)
     quarters = [steps[len(steps) * k // 4 : len(steps) * (k + 1) // 4] for k in range(4)]
     for step in steps if EVERY_FAULT else [2, *map(rng.choice, quarters)]:
         run = study.fresh_copy()

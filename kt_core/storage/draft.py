@@ -65,10 +65,13 @@ class Draft:
         for folder in {(root / path).parent.path for path in manifest.replaced} - {root.path}:
             if not root.at(folder).entries():
                 root.at(folder).remove()
+        emptied = {file.waiting_in for file in manifest.files() if file.waiting_in is not None}
         for file in manifest.files():
             file.waiting_in = None
         manifest.replaced = []
         self._write(manifest)
+        for workspace in emptied:
+            (root / workspace).remove()
 
     def set_unlisted_files_aside(self) -> list[str]:
         """Returns their paths. They are not ours, so they are not deleted."""

@@ -77,9 +77,6 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
     fitted, test = trial.fitted, trial.data
     for _ in range(6):
         trial.check_cuts(np.arange(STUDENTS), 1 + rng.integers(test.position[test.offsets[1:] - 1]))
-    cuts = _cuts_of_a_long_history(model)
-    long_history = example_log(rng, model.per_skill, lengths=np.array([cuts[-1] + 5]))
-    _Trial(fitted, long_history).check_cuts(np.zeros_like(cuts), cuts)
 
     last_rows = test.offsets[1:] - 1
     is_kept = test.position < test.position[last_rows][test.student()]
@@ -88,6 +85,11 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
     for size in (1, 7, STUDENTS):
         students = rng.permutation(STUDENTS)[:size]
         trial.require_same(_BATCH, test.select(students), test.rows_of(students)[0], _TOLERANCE)
+    # Copies of one history share a batch here, so this comes after the check on batches.
+    cuts = _cuts_of_a_long_history(model)
+    long_history = example_log(rng, model.per_skill, lengths=np.array([cuts[-1] + 5]))
+    _Trial(fitted, long_history).check_cuts(np.zeros_like(cuts), cuts)
+
     every_row = np.arange(test.n_rows)
     trial.require_equal(_SEED, trained().p, trial.p, every_row, 0)
     arrays = {name: np.array(value, order="C") for name, value in fitted.weights.items()}
