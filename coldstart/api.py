@@ -22,6 +22,7 @@ from kt_core.settings import DEFAULT_SYSTEM, overlay
 from kt_core.storage.location import Location
 from kt_ray.models import checks
 from kt_ray.models.base import Model
+from kt_spark.reading.container import LIST_SEPARATOR
 
 if TYPE_CHECKING:
     from coldstart.compare import Comparison
@@ -96,7 +97,9 @@ def _as_column(named: tuple[Any, pd.Series]) -> pa.Array:
     _, column = named
     if column.dtype == object:
         column = column.map(
-            lambda cell: "~~".join(map(str, cell)) if isinstance(cell, list | tuple | np.ndarray) else str(cell),
+            lambda cell: (
+                LIST_SEPARATOR.join(map(str, cell)) if isinstance(cell, list | tuple | np.ndarray) else str(cell)
+            ),
             "ignore",
         )
     return pa.array(column, from_pandas=True)

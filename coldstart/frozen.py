@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
-
-import pandas as pd
+from functools import cached_property
 
 from coldstart.config import settle, without_logs
-from kt_core.errors import InputError, RunFolderError, SettingsError, suggest
+from coldstart.known_students import KnownStudents
+from kt_core.errors import RunFolderError, SettingsError, suggest
 from kt_core.manifest import Manifest, PrepareStage, SystemFacts
 from kt_core.settings import Reading, Settings
 from kt_core.storage import paths
@@ -47,6 +47,10 @@ class SourceRun:
         """Those that had responses to learn from."""
         return {name: facts for name, facts in self.manifest.systems.items() if facts.rows.kept}
 
+    @cached_property
+    def students(self) -> KnownStudents:
+        return KnownStudents(self.folder, self.manifest)
+
     def saved_fit(self, model: str) -> SavedFit:
         """Once all its files are known to be whole."""
         if model not in self.models:
@@ -65,6 +69,10 @@ class SourceRun:
                     f"{stored[name]}. Students would meet models trained on them. Leave {name} unset."
                 )
         inherited = without_logs({name: stored[name] for name in _INHERITED if name in stored})
+        for name, log in self.manifest.inputs.items():
+            # Version 1 read some formats as Latin-1 unasked, and its models know the names as it read them.
+            if log.rules["encoding"] != "utf-8" and "encoding" not in settings.model_fields_set:
+                inherited["systems"].setdefault(name, {"logs": []})["encoding"] = log.rules["encoding"]
         return settle(settings.model_dump(exclude_unset=True), inherited)
 
     def check_log(self, system: str, has_fold_column: bool) -> None:
@@ -76,14 +84,6 @@ class SourceRun:
             )
         if has_fold_column != ("fold" in self.manifest.inputs[systems[system].input].columns):
             raise SettingsError(f"columns.fold must be as it was in {self.folder}, or students change folds.")
-
-    def check_folds(self, parts: list[pd.Series]) -> None:
-        """A student whose fold has changed would be predicted by a model that was trained on them."""
-        if parts:
-            before = self.folder.read_table(self.prepared.file(paths.STUDENT_FOLDS)).to_pandas()["fold"]
-            now, before = pd.concat(parts).align(before, join="inner")
-            if moved := (now != before).sum():
-                raise InputError(f"{moved:,} students have another fold than in {self.folder}. Keep each one's fold.")
 
     def check_trained_before(self, until: datetime | None) -> None:
         if until is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import pandas as pd
+import pyarrow.compute as pc
 
 from coldstart import console
 from coldstart.pipeline.engines import Engines
@@ -16,7 +17,6 @@ from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
 from kt_core.settings import Settings
 from kt_spark.evaluation.intervals import MIN_STUDENTS
 from kt_spark.examine import examine
-from kt_spark.prepare import count_items
 
 _SKILLS_NAMED = 10
 
@@ -27,20 +27,18 @@ def inspect_logs(settings: Settings) -> dict[str, Any]:
     with Engines(settings) as engines:
         sources = open_sources(settings, study, None, engines.spark)
         logs = {name: examine(engines.spark(), name, source, study) for name, source in sources.items()}
-        with_rows = [log for log in logs.values() if log.censuses]
-        items = count_items(engines.spark().union([log.responses() for log in with_rows])) if with_rows else {}
         for log in logs.values():
             log.blocks.unpersist()
     facts = describe_logs(logs).model_dump(mode="json", include={"inputs", "systems", "rows"})
     nothing = pd.DataFrame(columns=["system", "skill", "opportunity", "responses"])
-    counted = pd.concat([part for log in with_rows for part in log.censuses] or [nothing])
+    counted = pd.concat([part for log in logs.values() for part in log.censuses] or [nothing])
     for name, system in facts["systems"].items():
         counts = counted[counted["system"] == name]
         reached = counts.pivot_table("responses", "skill", "opportunity", "sum", fill_value=0)
         reached = reached.reindex(columns=range(1, LAST_FALLBACK_OPPORTUNITY + 1), fill_value=0)
         system |= {
             "skills": len(reached),
-            "items": items.get(name, 0),
+            "items": pc.sum(pc.equal(logs[system["input"]].items["system"], name), min_count=0).as_py(),
             "attrition": reached.sum().astype(int).tolist(),
             "thin_skills": reached.index[reached[3] < MIN_STUDENTS].tolist(),
         }

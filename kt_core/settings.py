@@ -22,6 +22,11 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _as_words(value: Any) -> Any:
+    values = _split_commas(value)
+    return [str(one) for one in values] if isinstance(values, list | tuple) else [str(value)]
+
+
 def _distinct(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
@@ -58,6 +63,7 @@ def _usable_group(name: str) -> str:
 
 
 Names = Annotated[list[str], BeforeValidator(_split_commas), AfterValidator(_distinct)]
+Words = Annotated[list[str], BeforeValidator(_as_words)]
 Logs = Annotated[list[str], BeforeValidator(_listed)]
 Range = Annotated[str, AfterValidator(_valid_range)]
 Ranges = Annotated[list[Range], BeforeValidator(_split_commas), AfterValidator(_distinct)]
@@ -83,6 +89,21 @@ class Columns(Section):
     fold: str | None = None
 
 
+class Outcomes(Section):
+    """The log's own values for `correct`."""
+
+    right: Words = []
+    wrong: Words = []
+    blank: Words = []
+
+    @model_validator(mode="after")
+    def _one_meaning_each(self) -> Self:
+        words = [word for listed in (self.right, self.wrong, self.blank) for word in {one.casefold() for one in listed}]
+        if len(set(words)) < len(words):
+            raise ValueError("a value is in two of right, wrong and blank")
+        return self
+
+
 class Reading(Section):
     """How to read one system's logs. None leaves the choice to the format."""
 
@@ -91,6 +112,12 @@ class Reading(Section):
     columns: Columns = Columns()
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     side_tables: dict[str, str] = {}
+    sheets: Names = []
+    ids: Literal["checked", "exact", "loose"] = "checked"
+    missing_values: Names = ["NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "None", "\\N"]
+    outcomes: Outcomes = Outcomes()
+    answer_verbs: Names = ["answered", "evaluated", "responded"]
+    sort_by: Literal["auto", "order", "time"] = "auto"
     skill_model: str | None = None
     skill_separator: Annotated[str, Field(min_length=1)] | None = None
     placeholder_skills: Names | None = None
@@ -100,13 +127,18 @@ class Reading(Section):
     hints: Literal["wrong", "drop"] = "wrong"
     scaffolding: Literal["keep", "drop"] = "keep"
     blank_outcomes: Literal["drop", "wrong", "error"] = "drop"
-    duplicates: Literal["merge", "error"] = "merge"
+    duplicates: Literal["auto", "merge", "error"] = "auto"
     copied_answers: Literal["error", "drop", "keep"] = "error"
     day_first: bool | None = None
-    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    year_first: bool | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "days", "yyyymmdd"] | None = None
     time_zone: Annotated[str, AfterValidator(_known_zone)] = "UTC"
     on_bad_rows: Literal["error", "quarantine"] = "error"
     max_bad_share: Share = 0.01
+
+    def identity(self) -> dict[str, Any]:
+        """What the responses depend on, besides the files. `duplicates` decides only whether a run stops."""
+        return self.model_dump(mode="json", exclude={"logs", "side_tables", "duplicates"})
 
 
 class GivenPredictions(Section):

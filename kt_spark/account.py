@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kt_spark.arrays import Columns, Mask
+from kt_spark.clues import Clues
+from kt_spark.spellings import Spellings
 
 BAD_ROW = "bad_row"
 BLANK_ROW = "blank_row"
@@ -31,14 +33,20 @@ class Account:
     in_window_by_fold: Counter[str] = field(default_factory=Counter)  # Responses.
     # Responses by (the answer before, whether the item is the same, whether the answer is).
     follow: Counter[tuple[int, bool, bool]] = field(default_factory=Counter)
+    # Steps from one row to the next, and the signs among them that the `order` column is not the order of practice.
+    disorder: Counter[str] = field(default_factory=Counter)
+    student_ids: Spellings = field(default_factory=Spellings)
+    has_time_of_day: bool = False
     kept: int = 0
     digest: int = 0  # Of the responses kept: equal for logs that differ only in what is dropped.
     latest: int | None = None
     notes: list[str] = field(default_factory=list)
 
     def add(self, other: Account) -> None:
-        for name in ("dropped", "kept_with", "students_by_fold", "in_window_by_fold", "follow"):
+        for name in ("dropped", "kept_with", "students_by_fold", "in_window_by_fold", "follow", "disorder"):
             getattr(self, name).update(getattr(other, name))
+        self.student_ids.add(other.student_ids)
+        self.has_time_of_day |= other.has_time_of_day
         self.kept += other.kept
         self.digest ^= other.digest
         self.saw(pa.array([other.latest], pa.int64()))
@@ -88,13 +96,20 @@ class Example(NamedTuple):
 @dataclass
 class Tally:
     accounts: defaultdict[str, Account] = field(default_factory=lambda: defaultdict(Account))
-    # The first row of each kind: BAD_ROW, FATAL, or what its date says of day and month.
+    # The first row of each kind: BAD_ROW, FATAL, a clue from its time, or a sign of disorder.
     examples: dict[str | int, Example] = field(default_factory=dict)
+    systems: set[str] = field(default_factory=set)  # Those that have rows which were not dropped on sight.
+    clues: Clues = field(default_factory=Clues)
+    # `Container.page_end`, by the number of the file.
+    page_ends: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, tallies: Iterable[Tally]) -> Tally:
         total = cls()
         for tally in tallies:
+            total.clues.add(tally.clues)
+            total.systems |= tally.systems
+            total.page_ends |= tally.page_ends
             for system, account in tally.accounts.items():
                 total.accounts[system].add(account)
             for kind, example in tally.examples.items():
@@ -105,7 +120,7 @@ class Tally:
         if found.any():
             at = np.flatnonzero(found)
             file, row = np.asarray(rows["file"])[at], np.asarray(rows["row"])[at]
-            first = np.lexsort((row, file))[0]
+            first = np.argmin(file.astype(np.int64) << 40 | row)
             said = text if isinstance(text, str) else text[at[first]].as_py()
             example = Example(int(file[first]), int(row[first]), said)
             self.examples[kind] = min(example, self.examples.get(kind, example))

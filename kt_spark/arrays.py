@@ -112,7 +112,66 @@ def sorting(*keys: NDArray[Any]) -> Index:
     return np.lexsort(varying[::-1]) if varying else np.arange(keys[0].size)
 
 
+def sorting_within(group: Index, *keys: NDArray[Any]) -> Index:
+    """The same as `sorting(group, *keys)`, for groups numbered from 0. Most groups of a log are in order already."""
+    order = _by_group(group)
+    group = group[order]
+    is_undecided, is_wrong = group[1:] == group[:-1], np.zeros(max(order.size - 1, 0), np.bool_)
+    for key in keys:
+        if not is_undecided.any():
+            break
+        ordered = key[order]
+        is_wrong |= is_undecided & ~(ordered[1:] >= ordered[:-1])
+        is_undecided &= ordered[1:] == ordered[:-1]
+    if is_wrong.any():
+        rows = np.flatnonzero(np.isin(group, group[1:][is_wrong], kind="table"))
+        order[rows] = order[rows][sorting(group[rows], *(key[order[rows]] for key in keys))]
+    return order
+
+
+@kernel
+def _by_group(group: Index) -> Index:
+    """A stable counting sort."""
+    starts = np.zeros((group.max() if group.size else 0) + 2, np.int64)
+    for number in group:
+        starts[number + 1] += 1
+    starts, order = np.cumsum(starts), np.empty(group.size, np.int64)
+    for row, number in enumerate(group):
+        order[starts[number]] = row
+        starts[number] += 1
+    return order
+
+
+def taken(columns: Columns, rows: Index) -> Columns:
+    """These rows of each column; at no cost, if that is all of them in order."""
+    n = len(next(iter(columns.values())))
+    if rows.size == n and (rows[1:] > rows[:-1]).all():
+        return columns
+    return {name: column.take(rows) for name, column in columns.items()}
+
+
+def contains(text: pa.Array, characters: str) -> bool:
+    """Whether any value may hold one of these ASCII characters. It is far quicker than a look at each value."""
+    content = text.buffers()[2]
+    return content is not None and any(mark in content.to_pybytes() for mark in characters.encode())
+
+
+def plain(table: pa.Table) -> pa.Table:
+    """With each column of dictionary type as the values that it stands for."""
+    fields = [field.with_type(getattr(field.type, "value_type", field.type)) for field in table.schema]
+    return table.cast(pa.schema(fields))
+
+
+def index_of(text: pa.Array | pa.ChunkedArray, names: list[str]) -> Index:
+    """Each value's place among the names, or -1."""
+    encoded = (text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text).dictionary_encode()
+    places = pc.index_in(encoded.dictionary, pa.array(names, pa.string())).fill_null(-1)
+    return np.asarray(places).astype(np.int64)[np.asarray(encoded.indices)]
+
+
 def ranks(text: pa.Array) -> Index:
     """Numbers that sort as the text does, with null first."""
-    names = pc.unique(text).drop_null().sort()
-    return np.asarray(pc.index_in(text, names).fill_null(-1)).astype(np.int64)
+    encoded = text.dictionary_encode()
+    rank = np.full(len(encoded.dictionary) + 1, -1)
+    rank[np.asarray(pc.sort_indices(encoded.dictionary))] = np.arange(rank.size - 1)
+    return rank[np.asarray(encoded.indices.fill_null(-1))]

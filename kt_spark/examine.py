@@ -1,4 +1,8 @@
-"""Reading one log to the end and deciding whether it can be used. Nothing is written to the run folder here."""
+"""Reading one log to the end. In: a `Source`. Out: its numbered blocks, and its account. Nothing is written.
+
+Some rules depend on the whole log, such as whether it holds every attempt. Each is tried on a first guess, and the
+pass is made again if that proves wrong.
+"""
 
 from __future__ import annotations
 
@@ -13,38 +17,24 @@ import pyarrow.compute as pc
 from pyspark import RDD, SparkContext, StorageLevel
 
 from kt_core.errors import InputError
-from kt_core.hashing import Hashes, hash_text
-from kt_spark import copies
-from kt_spark.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, FATAL, INACTIVE, Account, Tally, by_system
-from kt_spark.arrays import columns_of, mask
+from kt_core.hashing import Hashes
+from kt_spark import copies, objections
+from kt_spark.account import Account, Tally, by_system
+from kt_spark.arrays import columns_of, index_of, mask
+from kt_spark.clues import file_order
 from kt_spark.exchange import TO_DRIVER, Exchange, Parcel, destinations_for, join_tables, split_table
 from kt_spark.folds import Folds, fold_note, fold_objections, folds_of
-from kt_spark.numbering import Block, census, keep_responses, student_folds, summed_census
+from kt_spark.numbering import STUDENTS, Block, census, items_of, keep_responses, students_of, summed_census
+from kt_spark.reading.dates import Clue
 from kt_spark.reading.lookup import Lookup
+from kt_spark.reading.skills import loose_spellings, separator_of
 from kt_spark.reading.source import Source
-from kt_spark.reading.times import DAY_FIRST, MONTH_FIRST, UNDECIDED
-from kt_spark.rules import RowRules
+from kt_spark.rules import RowRules, student_hashes
+from kt_spark.settle_times import settled_clock
 from kt_spark.study import Decisions, Study
 
 ROWS_PER_BLOCK = 1_000_000
 _LONG_HISTORY = 2000
-_PLACEMENT_SEED = 1 << 33  # No fold has this seed, so a block holds students of every fold.
-
-
-@dataclass(frozen=True)
-class Shuffled:
-    """A log's usable rows, each student's in one place."""
-
-    source: Source
-    study: Study
-    exchange: Exchange
-    decisions: Decisions
-
-    def blocks(self) -> RDD[Block]:
-        """Spark keeps them on its disks, since the passes that follow all start from them."""
-        reader, study, decisions = self.source.reader, self.study, self.decisions
-        blocks = self.exchange.map(lambda _, parts: [keep_responses(join_tables(parts), reader, study, decisions)])
-        return blocks.persist(StorageLevel.DISK_ONLY)
 
 
 @dataclass(frozen=True)
@@ -56,6 +46,8 @@ class Examined:
     retries_dropped: frozenset[str]
     # Of each block, with each fold as its label.
     censuses: list[pd.DataFrame]
+    students: pa.Table  # As `students_of` gives them.
+    items: pa.Table  # The distinct systems and items.
     # Why the log, though readable, cannot be studied as it is.
     objections: list[str]
 
@@ -72,61 +64,88 @@ class Examined:
         labels = pd.MultiIndex.from_frame(counts[["system", "fold"]])
         return counts.assign(fold=labels.map(numbers).astype(np.int32), scored=counts["scored"] * labels.isin(tested))
 
-    def own_folds(self) -> list[pd.Series]:
-        """For a log with a fold column: hashes of each student's fold, by student."""
-        if "fold" not in self.source.reader.layout.columns:
-            return []
-        return self.blocks.map(lambda block: student_folds(block.responses)).collect()
-
 
 def _number_folds(responses: pa.Table, folds: dict[str, Folds]) -> pa.Table:
     """With each fold as its number, and with only the folds that are tested marked as scored."""
     fold, is_tested = np.zeros(len(responses), np.int32), np.zeros(len(responses), np.bool_)
     for system, own in by_system(responses["system"].combine_chunks()):
-        fold[own] = pc.index_in(responses["fold"].filter(own), pa.array(folds[system].labels))
-        is_tested[own] = np.isin(fold[own], folds[system].tested)
+        fold[own] = index_of(responses["fold"].filter(own), folds[system].labels)
+        is_tested[own] = np.isin(fold[own], folds[system].tested, kind="table")
     changed = {"fold": fold, "scored": is_tested & np.asarray(responses["scored"])}
     return pa.table({name: changed.get(name, responses[name]) for name in responses.column_names})
+
+
+class _Shuffled(NamedTuple):
+    """A log's usable rows, each student's in one place, and the tally of the others."""
+
+    source: Source
+    exchange: Exchange
+    tally: Tally
+
+
+class _Summary(NamedTuple):
+    """What the driver is told of a block."""
+
+    tally: Tally
+    patterns: pa.Table
+    census: pd.DataFrame
+    students: pa.Table
+    items: pa.Table
 
 
 class _Pass(NamedTuple):
     """What one pass over the shuffled rows made and found."""
 
+    decisions: Decisions
     blocks: RDD[Block]
-    tally: Tally
-    copied: pd.DataFrame  # The patterns that look like copied answers.
-    censuses: list[pd.DataFrame]
+    summaries: list[_Summary]
+    tally: Tally  # Of the whole log.
+
+    def copied(self) -> pd.DataFrame:
+        """The patterns that look like copied answers."""
+        if not self.summaries:
+            return pd.DataFrame(columns=copies.KEY)
+        counts = copies.summed(pa.concat_tables(summary.patterns for summary in self.summaries))
+        return copies.suspects(counts, self.tally.accounts)
 
 
 def examine(context: SparkContext, system: str, source: Source, study: Study) -> Examined:
-    """Some rules depend on the whole log. Each is tried on a first guess, and again if that proves wrong."""
-    reader, reading = source.reader, source.reader.reading
-    has_times = "timestamp" in reader.layout.columns or "answers" in reader.side_tables
+    reading = source.reader.reading
+    has_times = "timestamp" in source.reader.layout.columns or "answers" in source.reader.side_tables
     if (study.since, study.until) != (None, None) and not has_times:
         raise InputError(f"--since and --until need times, and {reading.logs[0]} has none. Set columns.timestamp.")
-    source = _with_references(context, source)
-    exchange, of_rows = _shuffle(context, system, source, study)
-    if _day_first(source, of_rows) != reader.decoder.clock.day_first:
-        source = replace(source, reader=source.reader.with_day_first(True))
-        exchange, of_rows = _shuffle(context, system, source, study)
+    rows = _shuffle(context, system, _with_references(context, source), study)
+    objections.check_pages(rows.source, rows.tally)
+    if (settled := _settled(rows, system, study)) is not None:
+        rows = _shuffle(context, system, settled, study)
     if reading.on_bad_rows == "error":
-        _check_bad_rows(source, of_rows, counted_all=False)
+        objections.check_bad_rows(rows.source, rows.tally, counted_all=False)
 
-    rows = Shuffled(source, study, exchange, Decisions(study.retries_dropped or frozenset()))
-    found = _look(rows, of_rows)
+    clues = rows.tally.clues
+    first_guess = Decisions(
+        file_order(clues, len(rows.source.files)),
+        sorted_by_time=frozenset(rows.tally.systems if reading.sort_by == "time" else ()),
+        late_students=clues.late_students if clues.has_blank_times else None,
+        retries_dropped=study.retries_dropped or frozenset(),
+    )
+    found = _make_blocks(rows, study, first_guess)
+
+    def again(**decided: frozenset[str] | frozenset[tuple[str, ...]]) -> _Pass:
+        found.blocks.unpersist()
+        return _make_blocks(rows, study, replace(found.decisions, **decided))  # type: ignore[arg-type]
+
+    if reading.sort_by == "auto" and (restarting := objections.with_restarting_order(found.tally)):
+        found = again(sorted_by_time=restarting)
+    objections.check_rows(rows.source, found.tally)
     if reading.retries == "auto" and study.retries_dropped is None:
         with_retries = frozenset(name for name, account in found.tally.accounts.items() if account.logs_every_attempt)
         if with_retries:
-            found.blocks.unpersist()
-            rows = replace(rows, decisions=Decisions(with_retries))
-            found = _look(rows, of_rows)
-    if reading.copied_answers == "drop" and len(found.copied):
-        found.blocks.unpersist()
-        patterns = frozenset(found.copied[copies.KEY].itertuples(index=False, name=None))
-        rows = replace(rows, decisions=replace(rows.decisions, copies=patterns))
-        found = _look(rows, of_rows)._replace(copied=found.copied)
-    _check_has_responses(source, found.tally)
-    return _conclude(rows, found)
+            found = again(retries_dropped=with_retries)
+    copied = found.copied()
+    if reading.copied_answers == "drop" and len(copied):
+        found = again(copies=frozenset(copied[copies.KEY].itertuples(index=False, name=None)))
+    objections.check_has_responses(rows.source, found.tally)
+    return _conclude(rows.source, study, found, copied)
 
 
 def _with_references(context: SparkContext, source: Source) -> Source:
@@ -154,116 +173,80 @@ def _active_students(context: SparkContext, source: Source, study: Study) -> Has
 
     def in_window(batches: Iterator[pa.RecordBatch]) -> Iterator[Hashes]:
         for log in reader.derived(batches):
-            outside = mask(pc.less(log["time"], study.since)) | mask(
-                pc.greater_equal(log["time"], pa.scalar(study.until, pa.int64()))
-            )
-            yield np.unique(hash_text(log["student"].filter(~outside)))
+            too_early = mask(pc.less(log["time"], study.since))
+            too_late = mask(pc.greater_equal(log["time"], pa.scalar(study.until, pa.int64())))
+            yield np.unique(student_hashes(log["student"].filter(~(too_early | too_late))))
 
     return np.unique(np.concatenate([np.empty(0, np.uint64), *source.collect(context, in_window)]))
 
 
-def _shuffle(context: SparkContext, system: str, source: Source, study: Study) -> tuple[Exchange, Tally]:
+def _shuffle(context: SparkContext, system: str, source: Source, study: Study) -> _Shuffled:
     rules = RowRules(source.reader, system, study, _active_students(context, source, study))
-    rows = source.rough_rows if rules.active is None else min(source.rough_rows, _LONG_HISTORY * rules.active.size)
-    destinations = destinations_for(context, rows, ROWS_PER_BLOCK)
+    n_rows = source.rough_rows if rules.active is None else min(source.rough_rows, _LONG_HISTORY * rules.active.size)
+    destinations = destinations_for(context, n_rows, ROWS_PER_BLOCK)
 
     def send(batches: Iterator[pa.RecordBatch]) -> Iterator[Parcel]:
-        tally = Tally()
+        tally = Tally(page_ends=rules.reader.decoder.page_ends)
         for log in rules.reader.derived(batches):
             rows = rules.apply(log, tally)
-            yield from split_table(rows, hash_text(rows["student"], _PLACEMENT_SEED) % np.uint64(destinations))
+            tally.systems.update(pc.unique(rows["system"]).to_pylist())
+            yield from split_table(rows, np.asarray(rows["student_hash"]) % np.uint64(destinations))
         yield TO_DRIVER, tally
 
     exchange = Exchange(source.scan(context, send), destinations)
-    return exchange, Tally.of(exchange.reports())
+    return _Shuffled(source, exchange, Tally.of(exchange.reports()))
 
 
-def _look(rows: Shuffled, of_rows: Tally) -> _Pass:
-    blocks = rows.blocks()
-    found = blocks.map(lambda block: (block.tally, block.patterns, census(block.responses))).collect()
-    tally = Tally.of([of_rows, *(part[0] for part in found)])
-    if fatal := tally.examples.get(FATAL):
-        raise InputError(f"{rows.source.where(fatal.file, fatal.row)}: {fatal.text}")
-    _check_bad_rows(rows.source, tally, counted_all=True)
-    if not found:
-        return _Pass(blocks, tally, pd.DataFrame(columns=copies.KEY), [])
-    copied = copies.suspects(copies.summed(pa.concat_tables(part[1] for part in found)), tally.accounts)
-    return _Pass(blocks, tally, copied, [part[2] for part in found])
+def _settled(rows: _Shuffled, name: str, study: Study) -> Source | None:
+    """The source as it should have been read, or None if it was."""
+    source, reader, tally = rows.source, rows.source.reader, rows.tally
+    places = {Clue(kind): source.where(*example[:2]) for kind, example in tally.examples.items() if kind in set(Clue)}
+    clock = settled_clock(reader.decoder.clock, reader.reading, places, tally.clues.date_ends)
+    separator = str(reader.reading.skill_separator)
+    if reader.is_separator_open:
+        saved = study.skill_separators.get(name)
+        separator = saved or separator_of(tally.clues.skill_cells, ", ".join(reader.reading.logs))
+    spellings = {}
+    if reader.reading.ids == "loose":
+        spellings = loose_spellings(tally.clues.skill_cells, separator, study.saved_skills)
+    if (clock, separator, spellings) == (reader.decoder.clock, reader.reading.skill_separator, {}):
+        return None
+    return replace(source, reader=reader.settled(clock, separator, spellings))
 
 
-def _day_first(source: Source, tally: Tally) -> bool:
-    stated = source.reader.reading.day_first
-    places = {kind: source.where(example.file, example.row) for kind, example in tally.examples.items()}
-    if DAY_FIRST in places and MONTH_FIRST in places:
-        raise InputError(
-            f"The date at {places[DAY_FIRST]} has its day first, and that at {places[MONTH_FIRST]} its month. "
-            "Write all dates one way; 2024-01-31 is safest."
-        )
-    for kind, shown in ((DAY_FIRST, True), (MONTH_FIRST, False)):
-        if kind in places and stated == (not shown):
-            first = "day" if shown else "month"
-            raise InputError(f"{places[kind]}: this date has its {first} first, against day_first. Unset it.")
-        if kind in places:
-            return shown
-    if UNDECIDED in places and stated is None:
-        raise InputError(
-            f"{places[UNDECIDED]}: this date could have its day or its month first, and no date in the log "
-            "settles it. Say which with --set day_first=true or --set day_first=false."
-        )
-    return bool(stated)
+def _make_blocks(rows: _Shuffled, study: Study, decisions: Decisions) -> _Pass:
+    """Spark keeps the blocks on its disks, since the passes that follow all start from them."""
+    reader = rows.source.reader
+    blocks = rows.exchange.map(lambda _, parts: [keep_responses(join_tables(parts), reader, study, decisions)])
+
+    def summary(block: Block) -> _Summary:
+        responses = block.responses
+        return _Summary(block.tally, block.patterns, census(responses), students_of(responses), items_of(responses))
+
+    summaries = blocks.persist(StorageLevel.DISK_ONLY).map(summary).collect()
+    return _Pass(decisions, blocks, summaries, Tally.of([rows.tally, *(one.tally for one in summaries)]))
 
 
-def _check_bad_rows(source: Source, tally: Tally, counted_all: bool) -> None:
-    reading, accounts, first = source.reader.reading, tally.accounts.values(), tally.examples.get(BAD_ROW)
-    n_bad, n_read = sum(account.dropped[BAD_ROW] for account in accounts), sum(account.read for account in accounts)
-    if first is None or (reading.on_bad_rows == "quarantine" and n_bad <= reading.max_bad_share * n_read):
-        return
-    remedy = (
-        "To set such rows aside, --set on_bad_rows=quarantine."
-        if reading.on_bad_rows == "error"
-        else f"That is more than max_bad_share ({reading.max_bad_share:g}) allows to be set aside."
-    )
-    counted = f"Bad rows: {n_bad:,}" + f" of {n_read:,}" * counted_all
-    raise InputError(f"{source.where(first.file, first.row)}: {first.text} {counted}. {remedy}")
-
-
-def _check_has_responses(source: Source, tally: Tally) -> None:
-    total, log = Account(), ", ".join(source.reader.reading.logs)
-    for account in tally.accounts.values():
-        total.add(account)
-    if total.read == total.dropped[BLANK_ROW]:
-        raise InputError(f"{log} has a header but no rows. Export it again.")
-    if not (total.kept or total.dropped[INACTIVE] or total.dropped[AFTER_UNTIL]):
-        reasons = ", ".join(f"{n:,} {reason}" for reason, n in (+total.dropped).items())
-        raise InputError(f"{log} has no responses: all its rows are dropped ({reasons}). Check the columns used.")
-
-
-def _conclude(rows: Shuffled, found: _Pass) -> Examined:
-    reader, study, copied = rows.source.reader, rows.study, found.copied
-    objections, folds, accounts = [], {}, dict(sorted(found.tally.accounts.items()))
-    has_fold_column = "fold" in reader.layout.columns
+def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) -> Examined:
+    reader, decisions, accounts = source.reader, found.decisions, dict(sorted(found.tally.accounts.items()))
+    censuses = [summary.census for summary in found.summaries]
+    nothing = pa.table({"system": pa.array([], pa.string()), "item": pa.array([], pa.string())})
+    items = items_of(pa.concat_tables([nothing, *(summary.items for summary in found.summaries)]))
+    students = pa.concat_tables([STUDENTS.empty_table(), *(summary.students for summary in found.summaries)])
+    raised = objections.to_ids(reader, accounts, censuses, items)
+    folds, has_fold_column = {}, "fold" in reader.layout.columns
     for system, account in accounts.items():
-        if system in rows.decisions.retries_dropped and reader.reading.retries == "auto":
+        if system in decisions.retries_dropped and reader.reading.retries == "auto":
             account.notes.append(
                 f"{account.retry_share:.0%} of responses repeat the item before, mostly after a wrong answer, so "
                 "only first attempts are kept. To keep them all, --set retries=keep."
             )
-        if len(own := copied[copied["system"] == system]):
-            commonest = own.iloc[0]
-            finding = (
-                f"some answers nearly always copy the one before, such as {commonest['pattern']} "
-                f"({commonest['alike']:,} times in {commonest['pairs']:,}). One answer seems to be written once per "
-                "skill, with no shared order, or time and item, to merge its rows by. A model would predict each "
-                "copy from the one before, which inflates AUC."
-            )
-            if reader.reading.copied_answers == "error":
-                remedy = "Use an export with such ids, or set copied_answers to drop or keep."
-                objections.append(f"System {system!r}: {finding} {remedy}")
-            else:
-                account.notes.append(f"With copied_answers: {reader.reading.copied_answers}, as {finding}")
+        if system in decisions.sorted_by_time and reader.reading.sort_by == "auto":
+            account.notes.append("The order column starts again within a student, so responses are ordered by time.")
+        raised += objections.to_order(source, system, found.tally, study)
+        raised += objections.to_copies(reader.reading, system, account, copied)
         folds[system] = folds_of(system, account, study, has_fold_column)
-        objections += fold_objections(system, account, folds[system], study)
+        raised += fold_objections(system, account, folds[system], study)
         if note := fold_note(folds[system], has_fold_column):
             account.notes.append(note)
-    retries_dropped = rows.decisions.retries_dropped
-    return Examined(rows.source, found.blocks, accounts, folds, retries_dropped, found.censuses, objections)
+    return Examined(source, found.blocks, accounts, folds, decisions.retries_dropped, censuses, students, items, raised)

@@ -21,6 +21,7 @@ from kt_core.storage.workspace import Workspace
 from kt_spark.arrays import numbers
 from kt_spark.exchange import Exchange, Parcel, join_tables, split_table, without_errors
 from kt_spark.reading.files import Snapshot
+from kt_spark.reading.ids import canonical_ids
 from kt_spark.reading.recognise import open_table
 
 _GIVEN = "given p"
@@ -115,7 +116,8 @@ def _joined(
         for batch in batches:
             for broken in batch.filter(batch["problem"].is_valid()).slice(0, 1).to_pylist():
                 raise InputError(f"{given.file}, row {broken['row']}: {broken['problem']}")
-            yield from send(True, pa.table(batch).select(keys).append_column(_GIVEN, pa.array(numbers(batch["p"]))))
+            listed = {key: canonical_ids(batch[key]) if key == "skill" else batch[key] for key in keys}
+            yield from send(True, pa.table(listed | {_GIVEN: numbers(batch["p"])}))
 
     def join(_: int, blocks: list[tuple[bool, bytes]]) -> Iterator[pa.Table | ColdstartError]:
         own, theirs = ([block for is_given, block in blocks if is_given == wanted] for wanted in (False, True))

@@ -8,26 +8,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_spark.account import Tally
+from kt_spark.account import Tally, by_system
 from kt_spark.arrays import (
     Columns,
     Index,
     Mask,
     changes,
     codes,
-    columns_of,
     group_ids,
     is_first,
     mask,
     ranks,
     sorting,
+    sorting_within,
+    taken,
     where,
 )
+from kt_spark.ordering import NO_TIME, in_order
 from kt_spark.reading.source import Reader
 from kt_spark.rules import count, count_bad
+from kt_spark.study import Decisions
 
 MAX_SKILLS_ON_RESPONSE = 100
-_NO_TIME = np.iinfo(np.int64).max
+_QUARTER_HOUR = 900_000_000  # In every zone, midnight is a whole number of these.
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,15 @@ class Responses:
         return self.skills["skill"].filter(changes(self.owner))
 
 
-def merge(table: pa.Table, reader: Reader, logged: list[str], tally: Tally) -> tuple[Responses, pa.Table]:
+def merge(
+    table: pa.Table, reader: Reader, decisions: Decisions, logged: list[str], tally: Tally
+) -> tuple[Responses, pa.Table]:
     """The responses, and the rows that turn out to be bad. The outcome is no part of a response's key."""
     reading, has_order = reader.reading, "order" in reader.layout.columns
-    rows, student, time = _in_order(table, reader)
-    item, told_apart = codes(rows["item"]), codes(rows["response"])
-    when = (np.asarray(rows["order"]), np.asarray(rows["whole_order"])) if has_order else (time,)
-    moment = np.cumsum(changes(student, *when), dtype=np.int64)
+    ordered = in_order(table, reader, decisions, tally)
+    rows, student, time, item, moment = ordered.rows, ordered.student, ordered.time, ordered.item, ordered.moment
+    rows |= {"is_by_order": pa.array(ordered.is_by_order)}
+    told_apart = codes(rows["response"])
     if has_order and {"timestamp", "item"} <= reader.layout.columns.keys():
         moment = _share_across_skills(moment, student, time, item, rows["skills"])
     # Rows that tie on time alone are different responses.
@@ -100,11 +105,19 @@ def merge(table: pa.Table, reader: Reader, logged: list[str], tally: Tally) -> t
     is_bad = mask(problem.is_valid())
     count_bad(rows, is_bad, problem, tally)
     count(rows, ~adds_skill & ~is_bad, "duplicate", tally)
+    # With dates only, these may be real attempts. Whether they are is settled for the whole log.
+    repeats = ~adds_skill & ~is_bad & ~ordered.is_by_order & (told_apart < 0)
+    tally.remember("repeats", rows, repeats)
+    for system, own in by_system(rows["system"]):
+        tally.accounts[system].disorder["repeats"] += int((repeats & own).sum())
+        tally.accounts[system].has_time_of_day = bool((time[own & (time != NO_TIME)] % _QUARTER_HOUR).any())
     count(rows, adds_skill & ~is_bad & ~_first_of_each(entry_row, response), "merged", tally)
 
     entries = {"skill": skill} | {role: rows[role].take(entry_row) for role in logged}
     skills, owner = _apply_multi_skill(entries, response[entry_row], str(reading.multi_skill))
-    per_response = [name for name in rows if name not in ("skills", "skill_rank", "problem", *logged)]
+    per_response = [
+        name for name in rows if name not in ("skills", "skill_rank", "problem", "in_repeated_hour", *logged)
+    ]
     responses = Responses(
         {name: rows[name] if is_head.all() else rows[name].filter(is_head) for name in per_response},
         student[is_head],
@@ -121,19 +134,6 @@ def _as_text(skills: pa.Array) -> pa.Array:
     return pc.binary_join(skills, "\x1f")
 
 
-def _in_order(table: pa.Table, reader: Reader) -> tuple[Columns, Index, Index]:
-    rows = columns_of(table)
-    student = group_ids(codes(rows["student"]), codes(rows["system"]))
-    time = np.asarray(rows["time"].fill_null(_NO_TIME))
-    keys = [np.asarray(rows[name]) for name in ("order", "whole_order") if "order" in reader.layout.columns]
-    if reader.has_row_order:
-        ties = [np.asarray(rows["file"]).astype(np.int64) << 40 | np.asarray(rows["row"])]
-    else:
-        ties = [ranks(rows["item"]), ranks(rows["response"]), ranks(_as_text(rows["skills"]))]
-    order = sorting(student, *keys, time, *ties)
-    return {name: column.take(order) for name, column in rows.items()}, student[order], time[order]
-
-
 def _share_across_skills(moment: Index, student: Index, time: Index, item: Index, skills: pa.Array) -> Index:
     """Rows with one student, time and item that each name another skill are one response, even if an export
     has numbered them apart. Where a skill comes under two numbers, the order does tell attempts apart."""
@@ -143,13 +143,13 @@ def _share_across_skills(moment: Index, student: Index, time: Index, item: Index
         return moment
     listed = group_ids(group, codes(_as_text(skills)))
     repeats_skill = np.bincount(group, ~is_first(listed) & is_first(group_ids(listed, moment))) > 0
-    return np.where(~repeats_skill[group] & (time != _NO_TIME) & (item >= 0), moment[first][group], moment)
+    return np.where(~repeats_skill[group] & (time != NO_TIME) & (item >= 0), moment[first][group], moment)
 
 
 def _listed_skills(rows: Columns, response: Index) -> tuple[Index, pa.Array]:
     """Each response's distinct skills, the one that counts as first in front; and the row that lists each."""
-    order = sorting(response, np.nan_to_num(np.asarray(rows["skill_rank"]), nan=np.inf))
-    lists = rows["skills"].take(order)
+    order = sorting_within(response, np.nan_to_num(np.asarray(rows["skill_rank"]), nan=np.inf))
+    lists = taken({"skills": rows["skills"]}, order)["skills"]
     skill, row = lists.flatten(), order[np.asarray(pc.list_parent_indices(lists))]
     if is_first(response).all():
         return row, skill

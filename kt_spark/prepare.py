@@ -17,6 +17,7 @@ from kt_core.storage.run_folder import RunFolder
 from kt_core.storage.workspace import Workspace
 from kt_core.training_sample import TrainingSample, key_of
 from kt_spark.account import BAD_ROW
+from kt_spark.arrays import plain
 from kt_spark.examine import Examined
 from kt_spark.sampling import Sampler
 
@@ -43,7 +44,7 @@ def write_responses(
         has_no_item = np.asarray(responses["item"].is_null())
         after_fold = responses.column_names.index("fold") + 1
         trains_folds = sampler.trains_folds(responses) if sampler else np.zeros(len(responses), np.int64)
-        return (
+        return plain(
             responses.add_column(after_fold, "item_seen", pa.array(_seen(responses, "item", items), mask=has_no_item))
             .add_column(after_fold + 1, "skill_seen", pa.array(_seen(responses, "skill", skills)))
             .append_column(TRAINS_FOLDS, pa.array(trains_folds))
@@ -67,7 +68,7 @@ def _seen(responses: pa.Table, column: str, samples: list[pd.DataFrame]) -> NDAr
 def write_quarantine(log: Examined, workspace: Workspace, name: str) -> list[StoredFile]:
     if not any(account.dropped[BAD_ROW] for account in log.accounts.values()):
         return []
-    files = [str(file.location) for file in log.source.files] or log.source.reader.reading.logs
+    files = [str(file) for file in log.source.files] or log.source.reader.reading.logs
 
     def write(number: int, tables: Iterable[pa.Table]) -> Iterator[StoredFile]:
         for rows in filter(len, tables):
@@ -75,9 +76,3 @@ def write_quarantine(log: Examined, workspace: Workspace, name: str) -> list[Sto
             yield workspace.write_table(f"{paths.QUARANTINE}/part-{name}-{number:05}.parquet", named)
 
     return log.blocks.map(lambda block: block.bad_rows).mapPartitionsWithIndex(write).collect()
-
-
-def count_items(blocks: RDD[pa.Table]) -> dict[str, int]:
-    """By system."""
-    distinct = blocks.map(lambda rows: rows.group_by(["system", "item"], use_threads=False).aggregate([])).collect()
-    return dict(pa.concat_tables(distinct).to_pandas().groupby("system")["item"].nunique().items())

@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyspark import RDD
 
@@ -29,7 +28,7 @@ from kt_core.hashing import hash_text
 from kt_core.manifest import SystemFacts
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
 from kt_core.training_sample import TrainingSample, key_of, united
-from kt_spark.arrays import Index, group_ids, is_first
+from kt_spark.arrays import Index, group_ids, index_of, is_first
 
 STUDENTS_PER_SKILL = 100
 _NOT_A_FOLD_SEED = 1 << 32
@@ -71,7 +70,7 @@ class Sampler:
         return folds[students.of_row]
 
     def system_of(self, responses: pa.Table) -> Index:
-        return np.asarray(pc.index_in(responses["system"], pa.array(self.systems))).astype(np.int64)
+        return index_of(responses["system"], self.systems)
 
     def queues(self, students: _Students) -> Iterator[tuple[int, Index, Index]]:
         """For each fold: the fold, the students that it may train on, and their places in its queue."""
@@ -194,7 +193,7 @@ def training_shares(sample: TrainingSample, sampler: Sampler, budget: int) -> di
 def _met(responses: pa.Table, column: str, folds: Index) -> pd.DataFrame:
     keys = key_of(responses["system"], responses[column])
     rows = np.flatnonzero(is_first(group_ids(keys, folds)) & np.asarray(responses[column].is_valid()))
-    system = responses["system"].take(rows).to_pandas()
+    system = responses["system"].take(rows).cast(pa.string()).to_pandas()
     return united(pd.DataFrame({"system": system, "key": keys[rows], "folds": folds[rows]}))
 
 
@@ -204,7 +203,7 @@ def _answers(responses: pa.Table, folds: Index, sampler: Sampler) -> pd.DataFram
     rows = np.flatnonzero(is_first(cell))
     counts = pd.DataFrame(
         {
-            "system": responses["system"].take(rows).to_pandas(),
+            "system": responses["system"].take(rows).cast(pa.string()).to_pandas(),
             "opportunity": opportunity[rows],
             "responses": np.bincount(cell),
             "rights": np.bincount(cell, responses["correct"]).astype(np.int64),

@@ -125,7 +125,7 @@ def borrow() -> SparkContext:
     if not (re.fullmatch(r"local(\[.*\])?", str(context.master)) or shipped):
         # Spark serves the file for as long as it runs, and deletes its own temporary folder when it stops.
         folder = Path(tempfile.mkdtemp(dir=context._temp_dir))
-        copy_packages(("kt_core", "kt_spark"), folder / "code")
+        copy_packages(("kt_core", "kt_spark", "webencodings"), folder / "code")
         context.addPyFile(shutil.make_archive(str(folder / "coldstart-code"), "zip", folder / "code"))
     return context
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from kt_core.hashing import Hashes
+from kt_spark.clues import FileOrder
+
 
 @dataclass(frozen=True)
 class Study:
@@ -18,6 +21,15 @@ class Study:
     retries_dropped: frozenset[str] | None = None
     # With frozen models: each system's fold labels in the source run, and the numbers of those that it tested.
     saved_folds: dict[str, tuple[list[str], list[int]]] = field(default_factory=dict)
+    # With frozen models, the log is read as theirs was: with an item column of a usual name only if they had items,
+    guesses_item: bool = True
+    # with the separator of skills that each of the source's logs settled on,
+    skill_separators: dict[str, str] = field(default_factory=dict)
+    # with their spelling of each skill, under `ids: loose`,
+    saved_skills: list[str] = field(default_factory=list)
+    # and, for a run of format version 1, with ids spelled as it had them. By role, then by canonical spelling.
+    spellings: dict[str, dict[str, str]] = field(default_factory=dict)
+    keeps_ids_as_written: bool = False  # Where that run no longer shows how it had them.
     # Name in `responses` -> column of the log.
     groups: dict[str, str] = field(default_factory=dict)
     logged: dict[str, str] = field(default_factory=dict)
@@ -40,6 +52,11 @@ class Study:
 
 @dataclass(frozen=True)
 class Decisions:
+    file_order: FileOrder
+    # The systems whose `order` column gives way to their times.
+    sorted_by_time: frozenset[str] = frozenset()
+    # If any times are blank: hashes of the students who have rows from `until` on.
+    late_students: Hashes | None = None
     retries_dropped: frozenset[str] = frozenset()
     # The patterns, by `copies.KEY`, whose answers are dropped as copies.
     copies: frozenset[tuple[str, ...]] = frozenset()

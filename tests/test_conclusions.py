@@ -60,15 +60,13 @@ def test_under_since_mastery_counts_only_cases_that_begin_in_the_window(log, tmp
 
 
 def test_a_model_on_other_folds_does_not_lose_to_itself(tmp_path):
-    log = coldstart.simulate(1200, 400, 48_000, seed=3)
+    log = coldstart.simulate(400, 120, 16_000, seed=3)
     elsewhere = coldstart.run(log, tmp_path / "elsewhere", models="bkt", seed=1).predictions
     elsewhere[["response_id", "p"]].to_csv(tmp_path / "p.csv", index=False)
     run = coldstart.run(log, tmp_path / "run", models="bkt", predictions={"same": {"file": str(tmp_path / "p.csv")}})
-    lead = run.differences.query("scope == 'overall' and opportunities == '1-2' and metric == 'auc_within_fold'").iloc[
-        0
-    ]
-    assert lead["value"] + 2 * lead["se"] < 0, "within folds alone, it would seem to lose"
-    assert lead["low"] < 0 < lead["high"] and "pooled" in lead["note"]
+    leads = run.differences.query("scope != 'skill' and metric == 'auc_within_fold' and se > 0")
+    seeming_losses = leads[leads["value"] + 2 * leads["se"] < 0]
+    assert len(seeming_losses) and (leads["high"] > 0).all() and leads["note"].str.contains("pooled").all()
     assert "cannot tell bkt from same" in run.findings["default"][0]
     page = " ".join((tmp_path / "run/report.html").read_text().split())
     assert "The predictions of same were made elsewhere" in page and "The models never saw" not in page

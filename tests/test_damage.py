@@ -20,7 +20,7 @@ from kt_core.storage.run_folder import RunFolder
 from tests.helpers import assert_same_results, contents, in_order, manifest_of, write
 
 SETTINGS = ("--models", "pfa,elo", "--set", "folds=2", "--set", "evaluation.opportunities=1")
-# EVERY_FAULT=1 tries every file in both ways, and every write, which takes about half an hour.
+# EVERY_FAULT=1 tries every file in both ways, and every write, which takes about ten minutes.
 EVERY_FAULT = bool(os.environ.get("EVERY_FAULT"))
 KINDS = [
     "manifest.json",

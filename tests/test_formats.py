@@ -49,10 +49,10 @@ def test_assistments2009(samples, name):
     check(path, "assistments2009", main["user_id"], main["skill_name"], main["correct"], scaffolding="drop")
 
 
-def test_assistments2009_is_latin_1_and_its_collapsed_form_has_one_skill(tmp_path):
+def test_assistments2009_in_its_collapsed_form_has_one_skill(tmp_path):
     log = write(
         tmp_path / "log.csv",
-        "order_id,user_id,problem_id,correct,skill_id,skill_name\n1,2,3,1,4_5,é\n".encode("latin-1"),
+        "order_id,user_id,problem_id,correct,skill_id,skill_name\n1,2,3,1,4_5,é\n",
     )
     assert prepare(log)[0]["skill"].tolist() == ["é"]
     with pytest.raises(ColdstartError, match="names only the first"):
@@ -239,6 +239,28 @@ def test_xapi_counts_each_answer_once(samples, tmp_path):
         json.dumps(voiding | {"object": {"objectType": "StatementRef", "id": loaded[-1]["id"]}}),
     )
     assert prepare(folder, tmp_path, columns={"skill": "parent"})[1]["rows"]["dropped"]["voided"] == 1
+
+
+def test_open_edx(samples):
+    events = pd.json_normalize(list(map(json.loads, (samples / "openedx_tracking/tracking.log").open())))
+    answers = events.query("event_type == 'problem_check' and event_source == 'server'").sort_values("time")
+    answers = answers.drop_duplicates(["username", "event.problem_id"])
+    students, correct = answers["context.user_id"].astype(int).astype(str), answers["event.success"] == "correct"
+    check(
+        samples / "openedx_tracking",
+        "openedx",
+        students,
+        answers["context.course_id"],
+        correct,
+        columns={"skill": "course"},
+    )
+
+
+def test_caliper(samples):
+    graded = json.loads((samples / "caliper/caliperEventGradeGradedItem.json").read_text())["object"]
+    student, skill = [graded["assignee"]["id"]], [graded["assignable"]["isPartOf"]["id"]]
+    manifest = check(samples / "caliper", "caliper", student, skill, pd.Series([1]), columns={"skill": "assessment"})
+    assert manifest["rows"] == {"read": 10, "kept": 1, "dropped": {"not_an_answer": 7, "summary_statement": 2}}
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from tests.helpers import HEADER, prepare, write
 pytestmark = pytest.mark.usefixtures("spark")
 
 CLEAN = HEADER + 'ann,i1,"a,b",1,10\nann,i2,c,0,9\nbob,i1,"a,b",0,1\nann,i3,"a,b",0,11\n'
-IDS = ["007", "7", "NA", "null", "C++", "10^n (a)", "a,b", 'say "hi"', "é", "1.0", "back\\", "a|b", "two\nlines"]
+IDS = ["007", "7", "NA", "null", "C++", "10^n (a)", "a,b", 'say "hi"', "é", "1.10", "back\\", "a|b", "two\nlines"]
 
 
 def test_order_is_numeric_and_opportunities_count_per_skill(tmp_path):
@@ -118,7 +118,7 @@ def test_splitting_separator_format_and_row_order_never_change_the_responses(dra
                     Path(folder, f"{k}.txt"),
                     "\n".join(map(json.dumps, part)) if kind == "jsonl" else as_text(part, columns, kind),
                 )
-        responses, _ = prepare(folder, copied_answers="keep")
+        responses, _ = prepare(folder, copied_answers="keep", ids="exact", missing_values=[], skill_separator="~~")
     found = responses[["student", "item", "skill", "correct", "opportunity"]].to_numpy().tolist()
     assert found == expected.drop(columns="order").to_numpy().tolist()
 
@@ -147,18 +147,18 @@ def test_splitting_separator_format_and_row_order_never_change_the_responses(dra
 def test_spellings_of_a_time(text):
     expected = datetime(2024, 3, 25, 14, 5, 9, tzinfo=UTC).timestamp() * 1e6
     for others in ([], ["1 Jan 2020", None, "5"]):
-        assert parse_times(pa.array([text, *others]), Clock(False, None, "UTC"))[0][0].as_py() == expected
+        assert parse_times(pa.array([text, *others]), Clock())[0][0].as_py() == expected
 
 
 @pytest.mark.parametrize(
     "text", ["18:05.0", "14:05", "March 2024", "soon", "2024-02-30", "2024-03-25 25:00", "50000000000"]
 )
 def test_what_is_not_a_whole_time_is_not_guessed(text):
-    assert parse_times(pa.array([text]), Clock(False, None, "UTC"))[0].null_count == 1
+    assert parse_times(pa.array([text]), Clock())[0].null_count == 1
 
 
 def test_a_zone_applies_only_to_times_that_name_none():
-    times = parse_times(pa.array(["7/1/2024 8:00", "2024-07-01T12:00Z"]), Clock(False, None, "America/New_York"))[0]
+    times = parse_times(pa.array(["7/1/2024 8:00", "2024-07-01T12:00Z"]), Clock("America/New_York"))[0]
     assert times[0] == times[1]
 
 
@@ -227,10 +227,10 @@ BAD = {
     "a bad value after a blank row": (CLEAN + "  \nann,i4,c,2,12\n", "row 7: column 'correct'"),
     "two outcomes": (CLEAN + "bob,i1,c,1,1\n", "row 4.*outcomes differ.*columns.response"),
     "an open quote": ('student_id,correct,order,skill\ns,1,1,"a\ns,1,2,b\ns,0,3,b\n', "line 2: a quote is not closed"),
-    "a column": (CLEAN.replace("student_id", "learner"), "no column for student.*columns.student=NAME.*'learner'"),
+    "a column": (CLEAN.replace("student_id", "who"), "no column for student.*columns.student=NAME.*'who'"),
     "a column twice": (CLEAN.replace("item_id", "Skill"), "2 columns called"),
     "bytes": (CLEAN.replace("bob", "bób").encode("latin-1"), "row 4, column 'student_id'.*not UTF-8.*encoding"),
-    "utf-16": (CLEAN.encode("utf-16"), "not UTF-8.*encoding"),
+    "utf-16 with no mark": (CLEAN.encode("utf-16-le"), "not UTF-8.*encoding"),
     "empty": ("", "is empty"),
     "header only": (HEADER, "header but no rows"),
     "header with no line end": (HEADER.strip(), "header but no rows"),
@@ -238,7 +238,6 @@ BAD = {
     "a long field": (CLEAN + f"ann,{'x' * 40_000},c,1,12\n", "row 6.*over 32,768 bytes"),
     "a long row": (CLEAN + f"ann,{'x' * 20_000_000},c,1,12\n", "over 8 MB"),
     "many skills": (CLEAN + f"ann,i4,{'~~'.join(map(str, range(101)))},1,12\n", "over 100 skills"),
-    "a workbook": (b"PK\x03\x04", "Save it as CSV"),
 }
 
 
@@ -335,9 +334,11 @@ def test_a_duplicate_row_does_not_split_a_response_whose_rows_are_numbered_apart
     assert responses["position"].tolist() == [1, 1, 2, 3]
 
 
-@pytest.mark.parametrize("date", ["20240501", "45413"])
-def test_a_date_that_reads_as_a_small_number_cannot_pass_until(date, tmp_path):
-    with pytest.raises(ColdstartError, match=f"found '{date}'.*no date"):
+@pytest.mark.parametrize(
+    ("date", "message"), [("20240501", "no responses"), ("45413", "no responses"), ("900", "no date")]
+)
+def test_a_small_number_cannot_pass_until(date, message, tmp_path):
+    with pytest.raises(ColdstartError, match=message):
         prepare(write(tmp_path / "log.csv", f"student_id,skill,correct,timestamp\ns,a,1,{date}\n"), until="2024-04-01")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -36,6 +37,7 @@ from kt_spark.study import Study
 
 def study_of(settings: Settings, window: Window, source: SourceRun | None) -> Study:
     systems = source.systems if source else {}
+    logs = source.manifest.inputs if source else {}
     retries_dropped = frozenset(name for name, facts in systems.items() if facts.retries_dropped)
     return Study(
         folds=settings.folds,
@@ -45,6 +47,9 @@ def study_of(settings: Settings, window: Window, source: SourceRun | None) -> St
         frozen=source is not None and not settings.refit,
         retries_dropped=retries_dropped if source else None,
         saved_folds={name: (facts.folds, facts.tested_folds) for name, facts in systems.items()},
+        guesses_item=source is None or any("item" in log.columns for log in logs.values()),
+        skill_separators={name: log.rules["skill_separator"] for name, log in logs.items()},
+        keeps_ids_as_written=source is not None and source.students.are_spellings_lost,
         groups={name: name for name in settings.groups},
         logged={LOGGED + name: given.column for name, given in settings.predictions.items() if given.file is None},
     )
@@ -60,7 +65,7 @@ def open_sources(
     for name, own in settings.systems.items():
         if name not in with_logs and "logs" not in own.model_fields_set:
             raise SettingsError(f"systems.{name} has settings but no log. {suggest(name, with_logs)}")
-    return {name: open_source(reading, study.extra_columns(), run_folder, spark) for name, reading in with_logs.items()}
+    return {name: open_source(reading, study, run_folder, spark) for name, reading in with_logs.items()}
 
 
 def _identity(run: OpenRun) -> dict[str, Any]:
@@ -69,9 +74,7 @@ def _identity(run: OpenRun) -> dict[str, Any]:
     readings = {name: reading for name, reading in settings.readings().items() if reading.logs}
     dates = run.window.describe(settings)
     return {
-        "systems": {
-            name: reading.model_dump(mode="json", exclude={"logs", "side_tables"}) for name, reading in readings.items()
-        },
+        "systems": {name: reading.identity() for name, reading in readings.items()},
         "folds": study.folds,
         "seed": study.seed,
         "since": dates.since,
@@ -106,6 +109,10 @@ def prepare(run: OpenRun, to_fit: Sequence[Model] = ()) -> None:
         run.commit_if_nothing_is_lost()  # Stores the dates, for a retry.
     if done is None and to_fit:
         run.engines.start_ray_meanwhile(to_fit)
+
+    if run.source is not None:
+        skills = responses.read_census(run.source.folder, run.source.manifest)["skill"].unique().tolist()
+        study = replace(study, saved_skills=skills, spellings=run.source.students.spellings())
 
     with console.stage("prepare", run.manifest.timings) as progress, ExitStack() as cleanup:
         spark, logs = run.engines.spark(), {}
@@ -150,7 +157,7 @@ def _check(run: OpenRun, log: Examined) -> None:
     if log.objections:
         raise InputError("\n".join(log.objections))
     if run.source is not None:
-        run.source.check_folds(log.own_folds())
+        run.source.students.check(log)
 
 
 def _content(manifest: Manifest) -> dict[str, Any]:
@@ -186,9 +193,9 @@ def _write(run: OpenRun, logs: dict[str, Examined], study: Study) -> PrepareStag
     for number, log in enumerate(logs.values()):
         stage.files += write_quarantine(log, workspace, f"{number:03}")
     workspace.confirm(stage.files, "Spark's executors")
-    if not study.frozen and (folds := [part for log in logs.values() for part in log.own_folds()]):
-        table = pa.Table.from_pandas(pd.concat(folds).to_frame("fold"))
-        stage.files.append(workspace.write_table(paths.STUDENT_FOLDS, table))
+    if not study.frozen:
+        students = pa.concat_tables(log.students for log in logs.values()).sort_by("key")
+        stage.files.append(workspace.write_table(paths.STUDENTS, students))
     with_rows = [log for log in logs.values() if log.censuses]
     blocks = run.engines.spark().union([log.responses() for log in with_rows])
     responses.write(run, stage, blocks, pd.concat([log.census() for log in with_rows], ignore_index=True))

@@ -10,7 +10,7 @@ from coldstart import console
 from coldstart.pipeline.open_run import OpenRun
 from kt_core.errors import RunFolderError
 from kt_core.manifest import FORMAT_VERSION, Manifest, PrepareStage, StoredFile, count_rows, digest
-from kt_core.storage import paths
+from kt_core.storage import paths, version_1
 from kt_core.storage.location import table_of
 from kt_core.storage.run_folder import RunFolder
 from kt_core.training_sample import TrainingSample
@@ -66,7 +66,8 @@ def redraw_samples_if_changed(run: OpenRun) -> None:
     refuse_other_budget(run)
     with console.stage("sample", run.manifest.timings):
         blocks = stored_blocks(run.engines.spark(), run.folder, whole_files(run))
-        unaffected = [*stored.within(paths.QUARANTINE), *filter(None, [stored.find(paths.STUDENT_FOLDS)])]
+        of_students = [file for path in (paths.STUDENTS, version_1.FOLDS) if (file := stored.find(path))]
+        unaffected = [*stored.within(paths.QUARANTINE), *of_students]
         stage = stored.model_copy(update={"files": unaffected, "format_version": FORMAT_VERSION})
         write(run, stage, blocks, summed_census(blocks.map(census_of).collect()))
         run.manifest.stages.prepare = stage

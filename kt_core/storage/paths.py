@@ -16,8 +16,8 @@ CENSUS = "models/census.parquet"
 SAMPLE_ANSWERS = "models/sample_answers.parquet"
 SAMPLE_ITEMS = "models/sample_items.parquet"
 SAMPLE_SKILLS = "models/sample_skills.parquet"
-# Only where the log gave the folds: hashes of each student and of their fold.
-STUDENT_FOLDS = "models/folds.parquet"
+# Hashes of each student's id and fold, by which a later log is checked.
+STUDENTS = "models/students.parquet"
 
 REPORT = "report.html"
 GATES = "gates.json"

@@ -30,6 +30,8 @@ from kt_core.storage.location import Location
 
 # Each item, and a hash of the one fold that holds all its responses, or 0.
 ITEMS = "models/items.parquet"
+# Only where the log gave the folds: a hash of each student's fold, indexed by a hash of the student.
+FOLDS = "models/folds.parquet"
 _NO_SIZE = -1
 _PART_KEYS = ("system", "skills", "folds")
 _CATALOG_NAMES = {
@@ -117,16 +119,13 @@ def _prepare(old: dict[str, Any], manifest: Manifest, files: _Files) -> PrepareS
     if not old["settings"]["only_active_students"]:
         own.append(files.entry(ITEMS))
         if any("fold" in log.columns for log in manifest.inputs.values()):
-            own.append(files.entry(paths.STUDENT_FOLDS))
+            own.append(files.entry(FOLDS))
     if not manifest.pruned:
         rows = None
         if census.rows is not None:
             rows = pc.sum((files.root / paths.CENSUS).read_table()["responses"]).as_py()
         own += files.of_table(f"{paths.RESPONSES}/", rows) + files.of_table(f"{paths.QUARANTINE}/", None)
-    readings = {
-        name: Reading(**reading).model_dump(mode="json", exclude={"logs", "side_tables"})
-        for name, reading in old["settings"]["systems"].items()
-    }
+    readings = {name: Reading(**reading).identity() for name, reading in old["settings"]["systems"].items()}
     settings = old["settings"] | {"systems": readings}
     return PrepareStage(**old | {"settings": settings}, format_version=1, files=own)
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
-import io
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kt_core.storage.location import Location
-
-ENCODING_ADVICE = "Set encoding to the one it was saved in, such as --set encoding=cp1252 or utf-16."
+# What joins the elements of a cell that the file stores as a list.
+LIST_SEPARATOR = "\x1f"
+# A header is looked for among this many lines, which leaves room for a title.
+MAX_TITLE_LINES = 30
 
 
 class Batch(NamedTuple):
@@ -38,6 +35,8 @@ class Share(NamedTuple):
 
 # Whether each of some lines is one row. It is given their bytes, and where the line breaks are.
 LineTest = Callable[[bytes, NDArray[np.int64]], bool]
+# How many of these names are those of columns that some format knows.
+CountKnown = Callable[[Sequence[str]], int]
 
 
 class Container(ABC):
@@ -46,9 +45,12 @@ class Container(ABC):
     example: Sequence[str] = ()
     # What a message calls the number in `Batch.rows`.
     row_word = "row"
+    encoding = "utf-8"
+    # Once a file of xAPI statements has been read: MORE_PAGES or LAST_PAGE, if they came in pages.
+    page_end: str | None = None
 
     @abstractmethod
-    def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
+    def batches(self, columns: list[int]) -> Iterator[Batch]:
         """These columns of the header, for every row."""
 
     def line_test(self) -> LineTest | None:
@@ -56,23 +58,11 @@ class Container(ABC):
         return None
 
 
-@lru_cache(maxsize=4096)  # A log of many small files repeats its header.
-def normalised(column: str) -> str:
-    """Headers match whatever their case, spaces, underscores and hyphens."""
-    return re.sub(r"[\s_\-\ufeff]+", "", column).casefold()
+class EmptyPart(Container):
+    """What Spark or Hive writes for a task that had no rows."""
 
+    def __init__(self) -> None:
+        self.header = []
 
-def open_bytes(location: Location, span: range | None = None) -> pa.NativeFile:
-    if span is not None:
-        return pa.BufferReader(read_span(location, span))
-    return location.filesystem.open_input_stream(location.path, compression="detect")
-
-
-def read_span(location: Location, span: range) -> bytes:
-    with location.filesystem.open_input_file(location.path) as file:
-        return bytes(file.read_at(len(span), span.start))
-
-
-def open_text(location: Location, encoding: str, span: range | None = None) -> io.TextIOWrapper:
-    with_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    return io.TextIOWrapper(open_bytes(location, span), encoding=with_mark, newline="")
+    def batches(self, columns: list[int]) -> Iterator[Batch]:
+        return iter(())

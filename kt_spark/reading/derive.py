@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from kt_core.errors import SettingsError
 from kt_core.settings import Reading
 from kt_spark.arrays import Columns, is_one_of, mask, numbers, per_value, where
+from kt_spark.reading.container import LIST_SEPARATOR
 from kt_spark.reading.lookup import Lookup
 
 Sides = dict[str, Lookup]
@@ -75,37 +76,16 @@ def eedi(log: Columns, sides: Sides, reading: Reading) -> Columns:
     """A question lists its subjects and all their ancestors. Its skills are those with no child listed."""
     if "questions" in sides:
         subjects = sides["subjects"].columns
-        parents = (parent and parent.removesuffix(".0") for parent in subjects["parent"].to_pylist())
-        parent_of = dict(zip(subjects["subject"].to_pylist(), parents, strict=True))
+        parent_of = dict(zip(subjects["subject"].to_pylist(), subjects["parent"].to_pylist(), strict=True))
 
         def leaves(text: str) -> str:
             listed = re.findall(r"\d+", text)
             ancestors = set(map(parent_of.get, listed))
-            return str(reading.skill_separator).join(subject for subject in listed if subject not in ancestors)
+            return LIST_SEPARATOR.join(subject for subject in listed if subject not in ancestors)
 
         log = sides["questions"].extend(log)
         log["skill"] = per_value(log["skill"], leaves, pa.string())
     return sides["answers"].extend(log) if "answers" in sides else log
-
-
-def xapi_references(log: Columns) -> Columns:
-    """A statement that others are part of repeats their answers as a total; a voided one was withdrawn."""
-    is_voiding = mask(pc.ends_with(log["verb"], "/voided"))
-    whole = where(mask(log["correct"].is_valid()), log["part_of"])
-    return {
-        "statement": where(is_voiding, log["item"], whole),
-        "drop": where(is_voiding, "voided", "summary_statement"),
-    }
-
-
-def xapi(log: Columns, sides: Sides, reading: Reading) -> Columns:
-    is_answer = mask(pc.match_substring_regex(log["verb"], "/(answered|evaluated|responded)$"))
-    reasons = (
-        sides["references"].rows_for(log["statement"])["drop"],
-        where(is_one_of(log["object_type"], "groupactivity"), "summary_statement"),
-        where(~is_answer, "not_an_answer"),
-    )
-    return {"drop": pc.coalesce(*reasons)}
 
 
 def sequences(log: Columns, sides: Sides, reading: Reading) -> Columns:

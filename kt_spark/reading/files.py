@@ -16,39 +16,88 @@ from pyarrow import fs
 from kt_core.errors import InputError
 from kt_core.storage.location import Location
 
-_DATA_FILE = re.compile(r"(?i)^[^_][^.]*$|\.(csv|tsv|tab|txt|json|jsonl|ndjson|parquet|pq|gz|bz2|zst|xlsx?|zip)$")
+_DATA_FILE = re.compile(
+    r"(?i)^[^_][^.]*$|^tracking\.log|\.(csv|tsv|tab|txt|json|jsonl|ndjson|parquet|pq|feather|arrow"
+    r"|gz|bz2|xz|zst|xls[xm]?|ods|zip)$"
+)
+# What Spark, Hadoop, EMR and Excel leave beside the data.
+_MARKER = re.compile(r"^_(SUCCESS|metadata|common_metadata|started|committed)|_\$folder\$$|^~\$")
 _BYTES_PER_READ = 1 << 20
-_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".parquet", ".pq")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".parquet", ".pq", ".feather", ".xlsx")
+
+Partition = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
 class LogFile:
+    """A file; or one table inside it, if it is an archive or a workbook."""
+
     location: Location
     size: int
     modified: int  # Any number that changes when the file does.
     # The `name=value` folders above the file, which Spark and Hive use in place of columns.
-    partition: tuple[tuple[str, str], ...] = ()
+    partition: Partition = ()
+    member: str | None = None  # Its path inside a zip archive.
+    unpacked_size: int | None = None  # Of that member.
+    sheet: str | None = None
 
     @classmethod
     def of(cls, root: Location, info: fs.FileInfo) -> LogFile:
-        folders = info.path[len(root.path) :].split("/")[:-1]
-        pairs = (unquote(folder).partition("=") for folder in folders if "=" in folder)
-        partition = tuple((name, value.replace("__HIVE_DEFAULT_PARTITION__", "")) for name, _, value in pairs)
         # A program can set a file's time of modification back, but not its time of change.
         modified = os.stat(info.path).st_ctime_ns if root.is_local else info.mtime_ns or 0
-        return cls(root.at(info.path), info.size, modified, partition)
+        return cls(root.at(info.path), info.size, modified, partition_of(info.path[len(root.path) :]))
+
+    def __str__(self) -> str:
+        return self.path if self.sheet is None else f"{self.path}, sheet {self.sheet!r}"
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    @property
+    def path(self) -> str:
+        return str(self.location) if self.member is None else f"{self.location}/{self.member}"
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    @property
+    def stored_file(self) -> LogFile:
+        return LogFile(self.location, self.size, self.modified)
 
     def is_same_as(self, other: LogFile | None) -> bool:
         return other is not None and (other.size, other.modified) == (self.size, self.modified)
 
     @property
-    def is_compressed(self) -> bool:
-        return self.location.path.endswith(_COMPRESSED)
+    def can_be_cut(self) -> bool:
+        """Whether its bytes on disk are its text, so that tasks can each read a part of them."""
+        return self.member is None and self.sheet is None and not self.name.lower().endswith(_COMPRESSED)
 
     @property
     def rough_rows(self) -> int:
         """Good enough to size partitions."""
-        return 1 + self.size // (6 if self.is_compressed else 35)
+        size = self.size if self.unpacked_size is None else self.unpacked_size
+        return 1 + size // (6 if self.name.lower().endswith(_COMPRESSED) else 35)
+
+
+def partition_of(path: str) -> Partition:
+    pairs = (unquote(folder).partition("=") for folder in path.split("/")[:-1] if "=" in folder)
+    return tuple((name, value.replace("__HIVE_DEFAULT_PARTITION__", "")) for name, _, value in pairs)
+
+
+def is_clutter(path: str) -> bool:
+    """For a path inside a folder or archive: whether it is hidden, or a program's marker."""
+    parts = path.split("/")
+    is_hidden = any(part.startswith((".", "_temporary", "__MACOSX")) and part != "." for part in parts)
+    return is_hidden or _MARKER.search(parts[-1]) is not None
+
+
+def is_data(name: str) -> bool:
+    return _DATA_FILE.search(name) is not None
 
 
 class Listing(NamedTuple):
@@ -67,14 +116,15 @@ def list_files(logs: list[str], run_folder: Location | None = None) -> Listing:
         own_folders = {path for path, folder in folders.items() if f"{folder.resolved()}/".startswith(own_output)}
         files = [file for file in listing.files if file.location.parent.path not in own_folders]
         if not files:
-            raise InputError(f"{log} holds no data files. Name a CSV, TSV, JSON or Parquet file, or its folder.")
+            others = f", only others such as {listing.skipped[0]}" if listing.skipped else ""
+            raise InputError(f"{log} holds no data files{others}. Name a CSV, JSON or Parquet file, or its folder.")
         found |= {str(file.location): file for file in files}
         skipped += [path for path in listing.skipped if not path.startswith(f"{run_folder}/")]
-    return Listing([found[path] for path in sorted(found, key=_natural)], skipped)
+    return Listing(in_natural_order(list(found.values())), skipped)
 
 
-def _natural(path: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(24), path), path
+def in_natural_order(files: list[LogFile]) -> list[LogFile]:
+    return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), file.path), file.path))
 
 
 def _list_one(log: str) -> Listing:
@@ -85,10 +135,10 @@ def _list_one(log: str) -> Listing:
             raise InputError(f"No such file or folder: {location}. Check the path, or the pattern.")
         listing = Listing([], [])
         for match in matches:
-            if match.is_file:
-                listing.files.append(LogFile.of(location.at(match.path), match))
-            else:
+            if not match.is_file:
                 _add_folder(location.at(match.path), listing)
+            elif match.path == location.path or not _MARKER.search(match.base_name):
+                listing.files.append(LogFile.of(location.at(match.path), match))
     except OSError as error:
         raise InputError(f"Cannot list {location}: {error}. Check the path and your access to it.") from None
     return listing
@@ -110,15 +160,14 @@ def _glob(pattern: Location) -> list[fs.FileInfo]:
 
 def _add_folder(folder: Location, listing: Listing) -> None:
     for entry in folder.entries(recursive=True):
-        *parents, name = entry.path[len(folder.path) + 1 :].split("/")
-        if "_delta_log" in parents:
+        path = entry.path[len(folder.path) + 1 :]
+        if "_delta_log" in path.split("/")[:-1]:
             raise InputError(
                 f"{folder} is a Delta table, whose files include deleted rows. Read it as table:NAME instead."
             )
-        hidden = any(part.startswith((".", "_temporary", "__MACOSX")) for part in (*parents, name))
-        if not entry.is_file or hidden or re.match(r"_(SUCCESS|metadata|common_metadata|started|committed)", name):
+        if not entry.is_file or is_clutter(path):
             continue
-        if _DATA_FILE.search(name):
+        if is_data(entry.base_name):
             listing.files.append(LogFile.of(folder, entry))
         else:
             listing.skipped.append(str(folder.at(entry.path)))

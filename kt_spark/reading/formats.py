@@ -9,10 +9,15 @@ from typing import Any
 from kt_core.settings import Reading
 from kt_spark.arrays import Columns
 from kt_spark.reading import derive as rules
+from kt_spark.reading import events
+from kt_spark.reading.outcomes import BLANK, RIGHT, WRONG
+from kt_spark.reading.skills import USUAL_SEPARATOR
 
 Derive = Callable[[Columns, rules.Sides, Reading], Columns]
 # Role -> the column that plays it, or the columns to try in turn.
 Roles = Mapping[str, str | tuple[str, ...]]
+# The side table that any format may be given: each item's skills.
+SKILLS_TABLE = "skills"
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,14 @@ class Format:
     references: tuple[tuple[str, ...], Callable[[Columns], Columns]] | None = None
     # Added to the message when no column gives the skill.
     skill_advice: str = ""
+    # Added to the message when no row is a response.
+    empty_advice: str = "Check the columns used."
+    # Values of `correct` that it has besides the usual ones, in lower case, and what each means.
+    outcome_words: Mapping[str, str] = field(default_factory=dict)
+    # A stream of many kinds of event, of which a file need not hold all.
+    is_events: bool = False
+    # True if nothing fixes what joins a cell's skills, so that it may be a semicolon, comma or bar.
+    may_join_skills_otherwise: bool = False
 
 
 PLAIN_DEFAULTS: Mapping[str, Any] = {
@@ -61,7 +74,7 @@ PLAIN_DEFAULTS: Mapping[str, Any] = {
     "multi_skill": "each",
     "retries": "auto",
     "partial_credit": "error",
-    "skill_separator": "~~",
+    "skill_separator": USUAL_SEPARATOR,
     "placeholder_skills": ["noskill"],
 }
 
@@ -73,7 +86,7 @@ def _sequence_format(name: str, derive: Derive = rules.sequences) -> Format:
 
 
 _ASSISTMENTS: Roles = {"student": "user_id", "item": "problem_id", "correct": "correct", "original": "original"}
-_NO_SKILL = {"placeholder_skills": ["noskill", "NA"], "retries": "keep"}
+_DATASHOP_OUTCOMES = {"ok": RIGHT, "bug": WRONG, "error": WRONG}
 _STEP = {
     "student": "Anon Student Id",
     "item": "Problem Name",
@@ -88,6 +101,7 @@ _KDD_CUP = Format(
     {"placeholder_skills": ["."], "retries": "keep"},
     rules.steps,
     has_skill_models=True,
+    outcome_words=_DATASHOP_OUTCOMES,
 )
 
 PLAIN = Format(
@@ -101,7 +115,30 @@ PLAIN = Format(
         "timestamp": "timestamp",
         "item": "item_id",
     },
+    may_join_skills_otherwise=True,
 )
+# A plain log's role takes one of these names, if the log lacks the role's own and has no other of them.
+USUAL_NAMES: Mapping[str, tuple[str, ...]] = {
+    "student": ("user_id", "learner_id", "pupil_id", "student", "user", "learner", "pupil", "uid", "username"),
+    "item": ("question_id", "problem_id", "exercise_id", "task_id", "item", "question", "problem", "exercise", "qid"),
+    "skill": (
+        *("kc", "kcs", "kc_id", "kc_name", "knowledge_component", "skills", "skill_id", "skill_ids", "skill_name"),
+        *("concept", "concept_id", "concept_name", "topic", "topic_id"),
+    ),
+    "correct": ("is_correct", "answered_correctly", "was_correct", "correctness", "outcome", "success"),
+    "timestamp": (
+        "created_at",
+        "answered_at",
+        "submitted_at",
+        "event_time",
+        "start_time",
+        "datetime",
+        "time",
+        "date",
+        "ts",
+    ),
+    "order": ("order_id", "position", "sequence_number"),
+}
 
 # The first whose signature a header has is taken.
 FORMATS = (
@@ -109,21 +146,22 @@ FORMATS = (
         "assistments2009",
         ("order_id", "user_id", "skill_name"),
         {**_ASSISTMENTS, "order": "order_id", "skill": "skill_name", "skill_id": "skill_id"},
-        {**_NO_SKILL, "encoding": "latin-1", "multi_skill": "first"},
+        {"retries": "keep", "multi_skill": "first"},
         rules.assistments2009,
+        outcome_words={"-1": BLANK},  # pyBKT's files have these columns, and mark a missing answer so.
     ),
     Format(
         "assistments2012",
         ("problem_log_id", "user_id", "skill", "start_time"),
         {**_ASSISTMENTS, "skill": "skill", "timestamp": "start_time", "response": "problem_log_id"},
-        {**_NO_SKILL, "partial_credit": "drop"},
+        {"retries": "keep", "partial_credit": "drop"},
         rules.assistments,
     ),
     Format(
         "assistments2015",
         ("user_id", "log_id", "sequence_id"),
         {"student": "user_id", "order": "log_id", "skill": "sequence_id", "correct": "correct"},
-        {**_NO_SKILL, "partial_credit": "drop"},
+        {"retries": "keep", "partial_credit": "drop"},
     ),
     Format(
         "assistments2017",
@@ -135,7 +173,7 @@ FORMATS = (
             "timestamp": "startTime",
             "response": ("action_num", "actionId"),
         },
-        {**_NO_SKILL, "retries": "first"},
+        {"retries": "first"},
         rules.assistments,
     ),
     # Spreadsheets have cut these times down to minutes and seconds, so the row number gives the order.
@@ -159,6 +197,7 @@ FORMATS = (
         {"placeholder_skills": ["."], "retries": "first"},
         rules.transactions,
         has_skill_models=True,
+        outcome_words=_DATASHOP_OUTCOMES,
     ),
     Format(
         "ednet_kt1",
@@ -230,13 +269,52 @@ FORMATS = (
             "timestamp": "xapi.time",
             "verb": "verb.id",
             "statement": "xapi.id",
-            "part_of": "xapi.part_of",
+            "context_statement": "xapi.context_statement",
+            "parents": "parent",
             "object_type": "xapi.object_type",
+            **{role: f"xapi.{role}" for role in ("raw", "min", "max")},
         },
         {"retries": "first_ever"},
-        rules.xapi,
-        references=(("verb", "correct", "item", "part_of"), rules.xapi_references),
+        events.xapi,
+        references=(("verb", "correct", "raw", "item", "context_statement", "parents"), events.xapi_references),
         skill_advice="xAPI has no field for the skill: choose parent, grouping, category, object.id or an extension. ",
+        empty_advice="If its answers have other verbs, name them, as in --set answer_verbs=passed,failed.",
+        is_events=True,
+    ),
+    Format(
+        "openedx",
+        ("edx.problem_id", "event_type"),
+        {
+            "student": "edx.user",
+            "item": "edx.problem_id",
+            "correct": "edx.success",
+            "timestamp": "time",
+            "attempt": "edx.attempts",
+            "kind": "event_type",
+            "source": "event_source",
+        },
+        {"retries": "first_ever"},
+        events.open_edx,
+        skill_advice="Open edX does not log skills: choose problem, course or a dotted path. ",
+        empty_advice="Answers are the server's problem_check events.",
+        is_events=True,
+    ),
+    Format(
+        "caliper",
+        ("caliper.item", "action"),
+        {
+            "student": "caliper.learner",
+            "item": "caliper.item",
+            "correct": "caliper.score",
+            "timestamp": "caliper.time",
+            "action": "action",
+            **{role: f"caliper.{role}" for role in ("item_type", "within_attempt", "attempt", "max_score")},
+        },
+        {"retries": "first_ever"},
+        events.caliper,
+        skill_advice="For Caliper, choose objectives, assessment, problem, course or a dotted path. ",
+        empty_advice="Answers are the GradeEvents of single items.",
+        is_events=True,
     ),
     _sequence_format("dkvmn", rules.anonymous_sequences),
     _sequence_format("akt"),

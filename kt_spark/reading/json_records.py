@@ -1,10 +1,11 @@
-"""JSON Lines and JSON documents, xAPI statements among them."""
+"""JSON Lines and JSON documents, learning events among them."""
 
 from __future__ import annotations
 
+import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice, repeat
 from typing import Any, TextIO
@@ -15,27 +16,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from kt_core.errors import InputError
-from kt_core.storage.location import Location
-from kt_spark.reading.container import Batch, Container, LineTest, Share, normalised, open_text
+from kt_spark.reading.container import LIST_SEPARATOR, Batch, Container, CountKnown, LineTest, Share
+from kt_spark.reading.files import LogFile
+from kt_spark.reading.headers import normalised
+from kt_spark.reading.json_events import ACCOUNT, ACCOUNT_KEYS, LAST_PAGE, MORE_PAGES, columns_of_standard
+from kt_spark.reading.streams import open_text
 
-LIST_SEPARATOR = "~~"
 MAX_DOCUMENT_CHARACTERS = 500_000_000  # Parsed, it takes several times as many bytes.
 _RECORDS_IN_HEADER = 10_000
 _RECORDS_PER_BATCH = 500  # Few enough to stay in the processor's cache.
-_ACCOUNT = ("actor.account.homePage", "actor.account.name")
-# The things that xAPI lets writers put in several ways. Each is a column, with the first of these that is there.
-_OF_STATEMENTS = {
-    "xapi.actor": ("xapi.account", "actor.mbox", "actor.mbox_sha1sum", "actor.openid"),
-    "xapi.outcome": ("result.success", "result.score.scaled"),
-    "xapi.time": ("timestamp", "stored"),
-    "xapi.id": ("id",),
-    "xapi.part_of": ("context.statement.id",),
-    "xapi.object_type": ("object.objectType",),
-    **{
-        kind: (f"context.contextActivities.{kind}", f"context.contextActivities.{kind}.id")
-        for kind in ("parent", "grouping", "category", "other")
-    },
-}
+_DEEPEST_WRAPPER = 3
 # Numbers stay as they were written, so that an id of 1.10 or of twenty digits survives.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 
@@ -45,37 +35,72 @@ class Json(Container):
 
     row_word = "record"
 
-    def __init__(self, location: Location, encoding: str, share: Share) -> None:
-        self.location, self.encoding, self.share = location, encoding, share
-        self._unread = _values(location, encoding, share.span)
+    def __init__(self, file: LogFile, encoding: str, count_known: CountKnown, share: Share) -> None:
+        self.file, self.encoding, self.share = file, encoding, share
+        self._count_known = count_known
+        self._wrapper: tuple[str, ...] | None = None  # The keys that lead from a document to its records.
+        self._unread = self._records(_documents(file, encoding, share.span))
+
+    def _records(self, documents: Iterable[Any]) -> Iterator[Any]:
+        for document in documents:
+            if type(document) is dict and type(document.get("statements")) is list:
+                self.page_end = MORE_PAGES if document.get("more") else LAST_PAGE
+                document = document["statements"]
+            elif type(document) is dict and "sensor" in document:  # A Caliper envelope.
+                document = document.get("data")
+            if self._wrapper is None and (first := _first_record(document)):
+                known, keys = self._wrapper_of(first)
+                lists = [key for key, value in first.items() if type(value) is list]
+                # With no known name anywhere, a lone list is the best guess, for the message about missing columns.
+                self._wrapper = tuple(lists) if not known and first is document and len(lists) == 1 else keys
+            records = document if type(document) is list else [document]
+            yield from _unwrapped(records, self._wrapper) if self._wrapper else records
+
+    def _wrapper_of(self, record: dict[str, Any], depth: int = _DEEPEST_WRAPPER) -> tuple[int, tuple[str, ...]]:
+        """The keys that lead to the records with most known names, as in {"data": [...]}, after that count."""
+        best: tuple[int, tuple[str, ...]] = self._count_known([*record, *_names(record)]), ()
+        for key, value in record.items() if depth else ():
+            if (inner := _first_record(value)) is not None:
+                score, path = self._wrapper_of(inner, depth - 1)
+                if score > best[0]:
+                    best = score, (key, *path)
+        return best
 
     @cached_property
     def _first_values(self) -> list[Any]:
         return [] if self.share.header else list(islice(self._unread, _RECORDS_IN_HEADER))
 
     @cached_property
+    def _keys(self) -> list[str]:
+        return list(dict.fromkeys(chain(self.share.header, *map(_names, filter(_is_object, self._first_values)))))
+
+    @cached_property
     def header(self) -> list[str]:  # type: ignore[override]
-        names = dict.fromkeys(chain(self.share.header, *map(_names, filter(_is_object, self._first_values))))
-        has_statements = "verb.id" in names and any(name.partition(".")[0] == "actor" for name in names)
-        return list({normalised(name): name for name in (*(_OF_STATEMENTS if has_statements else ()), *names)}.values())
+        """Empty for a file with no records, such as the last page of a query."""
+        if not self._keys and (broken := next(filter(None, self._first_values), None)):
+            _parse_whole(self.file, [str(broken)], io.StringIO())  # Says where the JSON goes wrong.
+            raise InputError(f"{self.file}: {_problem(broken)}")
+        return list({normalised(name): name for name in (*columns_of_standard(self._keys), *self._keys)}.values())
 
     def line_test(self) -> LineTest | None:
-        with open_text(self.location, self.encoding) as text:
-            return _has_a_record_a_line if _is_in_braces(_opening_lines(text)[-1]) else None
+        with open_text(self.file, self.encoding) as text:
+            is_lines = _is_in_braces(_opening_lines(text)[-1])
+        return _has_a_record_a_line if is_lines and self.header and not self._wrapper else None
 
-    def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
-        """JSON is Unicode, whatever encoding a format's CSV files have."""
-        sources = [(self.header[i], *_OF_STATEMENTS.get(self.header[i], ())) for i in columns]
+    def batches(self, columns: list[int]) -> Iterator[Batch]:
+        of_standard = columns_of_standard(self._keys)
+        sources = [(self.header[i], *of_standard.get(self.header[i], ())) for i in columns]
         wanted = {normalised(name) for name in chain(*sources)}
-        wanted |= {normalised(name) for name in _ACCOUNT if "xapi.account" in wanted}
+        if ACCOUNT in wanted:
+            wanted |= set(map(normalised, ACCOUNT_KEYS))
         values, row = chain(self._first_values, self._unread), 1 + self.share.lines_before
         while some := list(islice(values, _RECORDS_PER_BATCH)):
             found = dict.fromkeys(wanted, pa.nulls(len(some), pa.string()))
             for name, column in _columns(some, wanted):
                 found[name] = pc.coalesce(found[name], column)
-            if "xapi.account" in wanted:
-                home, account = (found[normalised(name)] for name in _ACCOUNT)
-                found["xapi.account"] = pc.binary_join_element_wise(home.fill_null(""), account, "#")
+            if ACCOUNT in wanted:
+                home, account = (found[normalised(name)] for name in ACCOUNT_KEYS)
+                found[ACCOUNT] = pc.binary_join_element_wise(home.fill_null(""), account, "#")
             yield Batch(
                 row + np.arange(len(some)),
                 [pc.coalesce(*(found[normalised(name)] for name in names)) for names in sources],
@@ -84,29 +109,41 @@ class Json(Container):
             row += len(some)
 
 
-def _values(location: Location, encoding: str, span: range | None) -> Iterator[Any]:
-    with open_text(location, encoding, span) as text:
+def _documents(file: LogFile, encoding: str, span: range | None) -> Iterator[Any]:
+    with open_text(file, encoding, span) as text:
         lines = _opening_lines(text)
-        is_lines = span or _is_in_braces(lines[-1])
-        for document in map(_parse_line, chain(lines, text)) if is_lines else [_parse_whole(location, lines, text)]:
-            statements = document.get("statements") if type(document) is dict else document
-            if type(statements) is list:
-                yield from statements
-            else:
-                yield document
+        if span or _is_in_braces(lines[-1]):
+            yield from map(_parse_line, chain(lines, text))
+        else:
+            yield _parse_whole(file, lines, text)
 
 
-def _parse_whole(location: Location, opening: list[str], rest: TextIO) -> Any:
+def _first_record(value: Any) -> dict[str, Any] | None:
+    first = value[0] if type(value) is list and value else value
+    return first if type(first) is dict else None
+
+
+def _unwrapped(records: list[Any], keys: tuple[str, ...]) -> Iterator[Any]:
+    """A record that lacks the wrapper is taken as it is."""
+    for record in records:
+        if keys and type(record) is dict and keys[0] in record:
+            inner = record[keys[0]]
+            yield from _unwrapped(inner if type(inner) is list else [inner], keys[1:])
+        else:
+            yield record
+
+
+def _parse_whole(file: LogFile, opening: list[str], rest: TextIO) -> Any:
     text = "".join([*opening, rest.read(MAX_DOCUMENT_CHARACTERS + 1)])
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise InputError(
-            f"{location} is one JSON document of over {MAX_DOCUMENT_CHARACTERS:,} characters, the limit. "
+            f"{file} is one JSON document of over {MAX_DOCUMENT_CHARACTERS:,} characters, the limit. "
             "Save it as JSON Lines, with a record on each line."
         )
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{location} is not valid JSON: {error}. Mend it, or export it again.") from None
+        raise InputError(f"{file} is not valid JSON: {error}. Mend it, or export it again.") from None
 
 
 def _opening_lines(text: TextIO) -> list[str]:
@@ -122,8 +159,8 @@ def _is_in_braces(line: str) -> bool:
 
 
 def _has_a_record_a_line(text: bytes, _: NDArray[np.int64]) -> bool:
-    """A line may also be a list of records, or a page of statements."""
-    return b'"statements"' not in text and not re.search(rb"\n[ \t]*\[", b"\n" + text)
+    """A line may also be a list of records, a page of statements or an envelope of events."""
+    return b'"statements"' not in text and b'"sensor"' not in text and not re.search(rb"\n[ \t]*\[", b"\n" + text)
 
 
 def _parse_line(line: str) -> Any:

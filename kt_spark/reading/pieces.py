@@ -9,9 +9,10 @@ import numpy as np
 from pyspark import RDD, SparkContext
 
 from kt_spark.exchange import dealt
-from kt_spark.reading.container import LineTest, Share, read_span
-from kt_spark.reading.decode import Decoder, Piece, explained, open_container
+from kt_spark.reading.container import LineTest, Share
+from kt_spark.reading.decode import Decoder, Piece
 from kt_spark.reading.files import LogFile
+from kt_spark.reading.streams import explained, read_span
 
 BYTES_PER_PIECE = 8 << 20
 _FARTHEST_LINE_END = 1 << 18
@@ -54,12 +55,12 @@ class _Cut(NamedTuple):
 
 def _cut_of(file: LogFile, decoder: Decoder) -> _Cut | None:
     n = file.size // BYTES_PER_PIECE
-    if n < 2 or file.is_compressed:
+    if n < 2 or not file.can_be_cut:
         return None
-    with explained(file.location):
-        container, encoding = open_container(Piece(0, file), decoder.wanted, decoder.stated_encoding)
-        is_like_ascii = '"\n'.encode(encoding or decoder.default_encoding) == b'"\n'
+    with explained(file):
+        container = decoder.open(Piece(0, file))
         test = container.line_test()
+        is_like_ascii = b'"\n'.decode(container.encoding, "replace") == '"\n'
         return _Cut(n, test, container.header) if test and is_like_ascii else None
 
 
@@ -72,7 +73,7 @@ class _Lines(NamedTuple):
 def _lines(file: LogFile, test: LineTest, k: int, n: int) -> _Lines:
     """The k-th of n parts, with each end moved on to the start of a line."""
     first, last = (file.size * i // n for i in (k, k + 1))
-    content = read_span(file.location, range(first, min(last + _FARTHEST_LINE_END, file.size)))
+    content = read_span(file, range(first, min(last + _FARTHEST_LINE_END, file.size)))
     start = content.find(b"\n") + 1 if k else 0
     end = content.find(b"\n", last - first) + 1 if k + 1 < n else len(content)
     text = content[start:end]

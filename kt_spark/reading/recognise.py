@@ -1,10 +1,11 @@
-"""Working out, on the driver and from a header alone, how a log is to be read."""
+"""Working out, on the driver and from a header alone, how a log is to be read. In: its settings. Out: a `Source`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatch
+from itertools import islice
 from typing import Any
 
 from pyspark import SparkContext
@@ -12,99 +13,161 @@ from pyspark import SparkContext
 from kt_core.errors import InputError, SettingsError, suggest
 from kt_core.settings import Reading
 from kt_core.storage.location import Location
-from kt_spark.reading.container import Container, normalised
-from kt_spark.reading.decode import Decoder, Piece, explained, header_of, open_container
-from kt_spark.reading.files import LogFile, Snapshot, fingerprint, list_files
-from kt_spark.reading.formats import FORMATS, PLAIN, PLAIN_DEFAULTS, SideTable
-from kt_spark.reading.layout import FILE_NAME, ROW_NUMBER, Layout, Wanted, match, match_side_table, skill_models
+from kt_spark.reading.archives import unpacked
+from kt_spark.reading.container import Container, Share
+from kt_spark.reading.dates import Clock
+from kt_spark.reading.decode import Decoder, header_of
+from kt_spark.reading.files import Listing, LogFile, Snapshot, fingerprint, list_files
+from kt_spark.reading.formats import FORMATS, PLAIN, PLAIN_DEFAULTS, SKILLS_TABLE, SideTable
+from kt_spark.reading.headers import places_of
+from kt_spark.reading.kinds import open_container
+from kt_spark.reading.layout import (
+    FILE_NAME,
+    ROW_NUMBER,
+    Layout,
+    Wanted,
+    match,
+    match_side_table,
+    match_skills_table,
+    skill_models,
+)
 from kt_spark.reading.source import Reader, Source
-from kt_spark.reading.times import Clock
+from kt_spark.reading.streams import explained
+from kt_spark.study import Study
 
 _CATALOG = ("table:", "sql:")
+_FILES_TRIED = 20
 
 
 def open_source(
-    reading: Reading, extra: dict[str, str], run_folder: Location | None, spark: Callable[[], SparkContext]
+    reading: Reading, study: Study, run_folder: Location | None, spark: Callable[[], SparkContext]
 ) -> Source:
-    """`extra` maps further roles to the columns that must give them. Spark is asked for only by a table."""
-    wanted = Wanted({**reading.columns.model_dump(exclude_none=True), **extra}, reading.format, reading.skill_model)
+    """Spark is asked for only by a table of its catalog."""
+    named = reading.columns.model_dump(exclude_none=True) | study.extra_columns()
+    has_skills_table = SKILLS_TABLE in reading.side_tables
+    wanted = Wanted(named, reading.format, reading.skill_model, has_skills_table, study.guesses_item)
     if any(log.startswith(_CATALOG) for log in reading.logs):
-        return _catalog_source(reading, wanted, spark())
-    files, skipped = list_files(reading.logs, run_folder)
+        return _catalog_source(reading, study, wanted, spark())
+    listing = list_files(reading.logs, run_folder)
     stated_sides = {str(Location.of(path)) for path in reading.side_tables.values()}
+    stored = [file for file in listing.files if str(file.location) not in stated_sides] or listing.files
+    files, skipped = unpacked(Listing(stored, listing.skipped), wanted.count_known, reading.sheets)
 
     def is_side(file: LogFile, tables: list[SideTable]) -> bool:
-        name = file.location.name.lower()
-        return str(file.location) in stated_sides or any(fnmatch(name, table.file_pattern) for table in tables)
+        return any(fnmatch(file.name.lower(), table.file_pattern) for table in tables)
 
     all_side_tables = [table for format in FORMATS for table in format.side_tables]
-    first = next((file for file in files if not is_side(file, all_side_tables)), files[0])
-    container = _open(first, wanted, reading)
-    header = header_of(container, first)
-    layout = match(str(first.location), header, container.example, wanted)
+    candidates = [file for file in files if not is_side(file, all_side_tables)] or files
+    first, container, layout = _first_layout(candidates, wanted, reading)
     own = list(layout.format.side_tables)
     log_files = [file for file in files if file is first or not (own and is_side(file, own))]
-    reader = _reader(reading, wanted, layout, first.location, files)
-    snapshot = Snapshot.of([*log_files, *(file for file, _ in reader.side_tables.values())])
+    reader = _reader(reading, study, wanted, layout, first.location, files)
+    used = {file.location.path for file in log_files}
+    stored = [file for file in stored if file.location.path in used]
+    snapshot = Snapshot.of([*stored, *(file.stored_file for file, _ in reader.side_tables.values())])
     description = _describe(reader) | {
         "files": len(log_files),
-        "bytes": sum(file.size for file in log_files),
+        "bytes": sum(file.size for file in stored),
         "skipped_files": skipped,
-        "skill_models": list(skill_models(header)),
+        "skill_models": list(skill_models(container.header)),
         "fingerprint": snapshot.fingerprint,
     }
     rough_rows = sum(file.rough_rows for file in log_files)
     return Source(reader, log_files, None, description, rough_rows, snapshot, container.row_word)
 
 
+def _first_layout(files: list[LogFile], wanted: Wanted, reading: Reading) -> tuple[LogFile, Container, Layout]:
+    """Of the first file that has the log's columns. Others that lack them are dealt with as they are read."""
+    opened = ((file, _open(file, wanted, reading)) for file in files)
+    errors = []
+    for file, container in islice(((file, one) for file, one in opened if one.header), _FILES_TRIED):
+        try:
+            return file, container, match(str(file), header_of(container, file), container.example, wanted)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0] if errors else InputError(f"{', '.join(reading.logs)} is empty. Export it again.")
+
+
 def open_table(snapshot: Snapshot, columns: dict[str, str], optional: tuple[str, ...]) -> Source:
     """Any table that is not a log, with these roles and those of `optional` that it has."""
-    files, reading, wanted = snapshot.files, Reading(), Wanted(columns)
+    reading, wanted = Reading(), Wanted(columns)
+    files = unpacked(Listing(snapshot.files, []), wanted.count_known).files
     header = _open(files[0], wanted, reading).header
-    present = {name: name for name in optional if name in map(normalised, header)}
-    roles = match_side_table(str(files[0].location), header, columns | present)
-    decoder = Decoder(wanted, roles, None, None, "utf-8", Clock(False, None, "UTC"))
+    present = {name: name for name in optional if places_of(name, header)}
+    roles = match_side_table(str(files[0]), header, columns | present)
     rough_rows = sum(file.rough_rows for file in files)
-    return Source(Reader(reading, Layout(PLAIN, roles), decoder), files, None, {}, rough_rows, snapshot)
+    return Source(Reader(reading, Layout(PLAIN, roles), Decoder(wanted, roles)), files, None, {}, rough_rows, snapshot)
 
 
 def _open(file: LogFile, wanted: Wanted, reading: Reading) -> Container:
-    with explained(file.location):
-        container = open_container(Piece(0, file), wanted, reading.encoding)[0]
+    with explained(file):
+        container = open_container(file, Share(), wanted.count_known, reading.encoding or "utf-8")
         _ = container.header  # JSON is parsed only now, and may fail.
     return container
 
 
 def _describe(reader: Reader) -> dict[str, Any]:
-    sides = {name: str(file.location) for name, (file, _) in reader.side_tables.items()}
+    sides = {name: str(file) for name, (file, _) in reader.side_tables.items()}
     return reader.layout.describe() | {"logs": reader.reading.logs, "side_tables": sides}
 
 
-def _reader(reading: Reading, wanted: Wanted, layout: Layout, near: Location | None, files: list[LogFile]) -> Reader:
+def _reader(
+    reading: Reading, study: Study, wanted: Wanted, layout: Layout, near: Location | None, files: list[LogFile]
+) -> Reader:
     defaults = {**PLAIN_DEFAULTS, **layout.format.defaults}
     filled = reading.model_copy(update={key: value for key, value in defaults.items() if getattr(reading, key) is None})
-    clock = Clock(bool(reading.day_first), filled.time_unit, filled.time_zone)
     decoder = Decoder(
-        wanted, layout.columns, layout, reading.encoding, defaults["encoding"], clock, str(filled.skill_separator)
+        wanted,
+        layout.columns,
+        layout,
+        str(filled.encoding),
+        Clock(filled.time_zone, filled.time_unit, bool(filled.day_first), bool(filled.year_first)),
+        tuple(filled.missing_values),
+        loose_ids=filled.ids == "loose",
+        keeps_ids_as_written=study.keeps_ids_as_written,
     )
     tables = {table.name: table for table in layout.format.side_tables}
-    for name in reading.side_tables.keys() - tables.keys():
-        choices = suggest(name, tables) if tables else "It has none."
-        raise SettingsError(f"side_tables: the {layout.format.name} format has no table {name!r}. {choices}")
+    if unknown := reading.side_tables.keys() - {SKILLS_TABLE, *tables}:
+        choices = suggest(min(unknown), [SKILLS_TABLE, *tables])
+        raise SettingsError(f"side_tables: the {layout.format.name} format has no table {min(unknown)!r}. {choices}")
     side_tables = {}
     for name, table in tables.items():
-        is_ordered = table.gives == "timestamp" and "order" in layout.columns and name not in reading.side_tables
-        if not (table.gives in layout.columns or is_ordered):
-            file = _find_side_table(table, reading, near, files)
-            columns = match_side_table(str(file.location), _open(file, wanted, reading).header, table.columns)
+        if _is_needed(table, reading, layout):
+            file = _find_side_table(table, reading, wanted, near, files)
+            columns = match_side_table(str(file), _open(file, wanted, reading).header, table.columns)
             side_tables[name] = file, replace(decoder, columns=columns, layout=None)
-    return Reader(filled, layout, decoder, side_tables, has_row_order=near is not None)
+    if wanted.has_skills_table:
+        file = _stated_table(SKILLS_TABLE, reading, wanted)
+        columns = match_skills_table(str(file), _open(file, wanted, reading).header, {**layout.columns, **wanted.named})
+        side_tables[SKILLS_TABLE] = file, replace(decoder, columns=columns, layout=None)
+    is_separator_open = reading.skill_separator is None and layout.format.may_join_skills_otherwise
+    return Reader(
+        filled, layout, decoder, side_tables, has_row_order=near is not None, is_separator_open=is_separator_open
+    )
 
 
-def _find_side_table(table: SideTable, reading: Reading, near: Location | None, files: list[LogFile]) -> LogFile:
+def _is_needed(table: SideTable, reading: Reading, layout: Layout) -> bool:
+    if table.gives in layout.columns:
+        return False
+    if table.gives == "timestamp":
+        return "order" not in layout.columns or table.name in reading.side_tables
+    return SKILLS_TABLE not in reading.side_tables or "right_answer" in table.columns
+
+
+def _stated_table(name: str, reading: Reading, wanted: Wanted) -> LogFile:
+    path = reading.side_tables[name]
+    files = unpacked(list_files([path]), wanted.count_known).files
+    if len(files) > 1:
+        raise InputError(f"side_tables.{name}: {path} holds {len(files)} files. Name one.")
+    return files[0]
+
+
+def _find_side_table(
+    table: SideTable, reading: Reading, wanted: Wanted, near: Location | None, files: list[LogFile]
+) -> LogFile:
     """As stated; or among the log's files; or beside them; or where the publishers put it."""
     if table.name in reading.side_tables:
-        return list_files([reading.side_tables[table.name]]).files[0]
+        return _stated_table(table.name, reading, wanted)
 
     def places() -> Iterator[list[LogFile]]:
         yield files
@@ -114,20 +177,21 @@ def _find_side_table(table: SideTable, reading: Reading, near: Location | None, 
 
     found: list[LogFile] = []
     for place in places():
-        if found := [file for file in place if fnmatch(file.location.name.lower(), table.file_pattern)]:
+        if found := [file for file in place if fnmatch(file.name.lower(), table.file_pattern)]:
             break
     if len(found) == 1:
         return found[0]
     state = f"{len(found)} files match it" if found else "none is beside the log"
-    by_row = f" If the rows are in order already, --set columns.order={ROW_NUMBER}." * (table.gives == "timestamp")
+    advice = f"Name it with --set side_tables.{table.name}=FILE."
+    if table.gives == "timestamp":
+        advice += f" If the rows are in order already, --set columns.order={ROW_NUMBER}."
     raise InputError(
         f"{reading.logs[0]} has no {table.gives} without its {table.name} table ({table.file_pattern}, with "
-        f"{', '.join(map(str, table.columns.values()))}), and {state}. "
-        f"Name it with --set side_tables.{table.name}=FILE.{by_row}"
+        f"{', '.join(map(str, table.columns.values()))}), and {state}. {advice}"
     )
 
 
-def _catalog_source(reading: Reading, wanted: Wanted, context: SparkContext) -> Source:
+def _catalog_source(reading: Reading, study: Study, wanted: Wanted, context: SparkContext) -> Source:
     from pyspark.errors import AnalysisException, ParseException
     from pyspark.sql import SparkSession
     from pyspark.sql import functions as F
@@ -147,15 +211,14 @@ def _catalog_source(reading: Reading, wanted: Wanted, context: SparkContext) -> 
     if {FILE_NAME, ROW_NUMBER} & {*layout.columns.values()}:
         raise InputError(f"{log} has no files or row numbers. Use columns of its own for the student and order.")
     numbered = frame.toDF(*map("c{}".format, range(len(header))))  # A name with a dot would not resolve.
-    keys = list(map(normalised, header))
     by_role = numbered.select(
-        [F.col(f"c{keys.index(normalised(name))}").alias(role) for role, name in layout.columns.items()]
+        [F.col(f"c{places_of(name, header)[0]}").alias(role) for role, name in layout.columns.items()]
     )
     rows, digest = by_role.agg(
         F.count("*"), F.expr("sum(cast(xxhash64(to_json(struct(*))) as decimal(38, 0)))")
     ).collect()[0]
-    reader = _reader(reading, wanted, layout, None, [])
-    sides = fingerprint([file for file, _ in reader.side_tables.values()])
+    reader = _reader(reading, study, wanted, layout, None, [])
+    sides = fingerprint([file.stored_file for file, _ in reader.side_tables.values()])
     placed = by_role.selectExpr(
         "0 as file", "monotonically_increasing_id() as row", "cast(null as string) as problem", "*"
     )

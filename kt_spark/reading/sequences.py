@@ -15,8 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from kt_core.errors import InputError
-from kt_core.storage.location import Location
-from kt_spark.reading.container import Batch, Container, normalised, open_text
+from kt_spark.reading.container import Batch, Container
+from kt_spark.reading.files import LogFile
+from kt_spark.reading.headers import normalised
+from kt_spark.reading.streams import open_text
 
 Lists = dict[str, list[str]]
 
@@ -50,24 +52,24 @@ _ROWS_PER_BATCH = 100_000
 class _Sequences(Container):
     row_word = "line"
 
-    def __init__(self, location: Location, name: str, first: Lists) -> None:
-        self.location = location
+    def __init__(self, file: LogFile, encoding: str, name: str, first: Lists) -> None:
+        self.file, self.encoding = file, encoding
         # The first column names the format, and holds nothing.
         self.header = [f"{name} sequence", "student", "order", "twin", "selected", "skill", "correct"]
         self.header += [role for role in ("item", "time") if role in first]
 
     @abstractmethod
-    def _histories(self, encoding: str) -> Iterator[tuple[int, str, Lists]]:
+    def _histories(self) -> Iterator[tuple[int, str, Lists]]:
         """Each history's line, student and lists."""
 
-    def batches(self, columns: list[int], encoding: str) -> Iterator[Batch]:
+    def batches(self, columns: list[int]) -> Iterator[Batch]:
         lines: list[int] = []
         found: dict[str, list[str | None]] = {self.header[i]: [] for i in columns}
 
         def batch() -> Batch:
             return Batch(np.array(lines, np.int64), [pa.array(values, pa.string()) for values in found.values()])
 
-        for line, lists in self._completed(encoding):
+        for line, lists in self._completed():
             n = len(lists["correct"])
             lines += [line] * n
             for name, values in found.items():
@@ -78,13 +80,13 @@ class _Sequences(Container):
         if lines:
             yield batch()
 
-    def _completed(self, encoding: str) -> Iterator[tuple[int, Lists]]:
+    def _completed(self) -> Iterator[tuple[int, Lists]]:
         """Each history's line, and its lists with student, order and twin."""
         last_order: Counter[str] = Counter()
-        for line, student, lists in self._histories(encoding):
+        for line, student, lists in self._histories():
             if len(sizes := {len(values) for values in lists.values()}) != 1 or "correct" not in lists:
                 raise InputError(
-                    f"{self.location}, line {line}: this student's lists have lengths {sorted(sizes)}. "
+                    f"{self.file}, line {line}: this student's lists have lengths {sorted(sizes)}. "
                     "They must be equal: the file may have been cut short."
                 )
             n, twin = len(lists["correct"]), str(zlib.crc32(",".join(lists.get("skill", [])).encode()))
@@ -110,49 +112,49 @@ def _starts_response(lists: Lists) -> Iterator[bool]:
 
 
 class Stanzas(_Sequences):
-    def __init__(self, location: Location, stanza: Stanza, first: Lists) -> None:
-        super().__init__(location, stanza.name, first)
+    def __init__(self, file: LogFile, encoding: str, stanza: Stanza, first: Lists) -> None:
+        super().__init__(file, encoding, stanza.name, first)
         self.stanza = stanza
 
     @classmethod
-    def recognise(cls, location: Location, head: str, encoding: str) -> Stanzas | None:
+    def recognise(cls, file: LogFile, head: str, encoding: str) -> Stanzas | None:
         if not re.match(r"\s*[\w.-]+(,[\w.-]+)?,*[ \t]*[\r\n]+\s*(\d|NA)", head):
             return None
-        lines = list(islice(_lines(location, encoding), 12 * _STANZAS_TO_RECOGNISE))
+        lines = list(islice(_lines(file, encoding), 12 * _STANZAS_TO_RECOGNISE))
         for stanza in _STANZAS:
             parsed = [(heading, lists) for _, heading, lists in _parse(iter(lines), stanza)]
             # The last may be cut short, which is reported with its line when the file is read.
             if all(_fits(stanza, *one) for one in parsed[:-1] or parsed):
-                return cls(location, stanza, parsed[0][1])
+                return cls(file, encoding, stanza, parsed[0][1])
         return None
 
-    def _histories(self, encoding: str) -> Iterator[tuple[int, str, Lists]]:
-        stanzas = _parse(_lines(self.location, encoding), self.stanza)
+    def _histories(self) -> Iterator[tuple[int, str, Lists]]:
+        stanzas = _parse(_lines(self.file, self.encoding), self.stanza)
         for number, (line, heading, lists) in enumerate(stanzas, start=1):
             if len(heading) != len(self.stanza.heading):
                 raise InputError(
-                    f"{self.location}, line {line}: expected a heading of {' and '.join(self.stanza.heading)}. "
+                    f"{self.file}, line {line}: expected a heading of {' and '.join(self.stanza.heading)}. "
                     "A line above it may be missing."
                 )
             # DKVMN's heading is a length, which students share, so they are named by their place.
-            place = f"{self.location.parent.name}/{self.location.name}#{number}"
+            place = f"{self.file.folder.rpartition('/')[2]}/{self.file.name}#{number}"
             yield line, dict(zip(self.stanza.heading, heading, strict=True)).get("student", place), lists
 
 
 class PyktTable(_Sequences):
     """pyKT's CSV files: a row per student or per piece of a history, with lists in quoted fields."""
 
-    def __init__(self, location: Location, encoding: str) -> None:
-        self.location = location
-        first: Lists = next((lists for _, _, lists in self._histories(encoding)), {})
-        super().__init__(location, "pykt", first)
+    def __init__(self, file: LogFile, encoding: str) -> None:
+        self.file, self.encoding = file, encoding
+        first: Lists = next((lists for _, _, lists in self._histories()), {})
+        super().__init__(file, encoding, "pykt", first)
 
     @staticmethod
     def matches(header: list[str]) -> bool:
         return {"uid", "concepts", "responses"} <= set(map(normalised, header))
 
-    def _histories(self, encoding: str) -> Iterator[tuple[int, str, Lists]]:
-        with open_text(self.location, encoding) as text:
+    def _histories(self) -> Iterator[tuple[int, str, Lists]]:
+        with open_text(self.file, self.encoding) as text:
             reader = csv.DictReader(text, restval="")
             reader.fieldnames = [normalised(name) for name in reader.fieldnames or []]
             for row in reader:
@@ -160,8 +162,8 @@ class PyktTable(_Sequences):
                 yield reader.line_num, row["uid"], lists
 
 
-def _lines(location: Location, encoding: str) -> Iterator[tuple[int, list[str]]]:
-    with open_text(location, encoding) as text:
+def _lines(file: LogFile, encoding: str) -> Iterator[tuple[int, list[str]]]:
+    with open_text(file, encoding) as text:
         for number, line in enumerate(text, start=1):
             # A spreadsheet pads every line to the longest with commas.
             if content := line.strip().rstrip(","):

@@ -7,19 +7,20 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark import RDD, SparkContext, cloudpickle
 
-from kt_core.errors import ColdstartError, InputError
-from kt_core.hashing import combine, hash_text
+from kt_core.errors import ColdstartError
 from kt_core.settings import Reading
-from kt_spark.arrays import Columns, columns_of, group_ids, is_first
+from kt_spark.arrays import Columns, columns_of
 from kt_spark.exchange import without_errors
-from kt_spark.reading.decode import Decoder, Piece
+from kt_spark.reading.dates import Clock
+from kt_spark.reading.decode import Decoder
 from kt_spark.reading.files import LogFile, Snapshot
+from kt_spark.reading.formats import SKILLS_TABLE
 from kt_spark.reading.layout import Layout
 from kt_spark.reading.lookup import Lookup
 from kt_spark.reading.pieces import pieces_of
+from kt_spark.reading.side_tables import read_side_table, with_skills
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -42,13 +43,16 @@ class Reader:
     references: Lookup | None = None
     # False for a table, whose rows come in an order that depends on the cluster.
     has_row_order: bool = True
+    # Neither the user nor the format has said what joins several skills, so the log's own cells settle it.
+    is_separator_open: bool = False
+    # With `ids: loose`: the one spelling to use for each of a skill's others.
+    skill_spellings: dict[str, str] = field(default_factory=dict)
 
-    def with_day_first(self, day_first: bool) -> Reader:
-        def adjusted(decoder: Decoder) -> Decoder:
-            return replace(decoder, clock=decoder.clock._replace(day_first=day_first))
-
-        sides = {name: (file, adjusted(decoder)) for name, (file, decoder) in self.side_tables.items()}
-        return replace(self, decoder=adjusted(self.decoder), side_tables=sides)
+    def settled(self, clock: Clock, skill_separator: str, skill_spellings: dict[str, str]) -> Reader:
+        sides = {name: (file, replace(decoder, clock=clock)) for name, (file, decoder) in self.side_tables.items()}
+        reading = self.reading.model_copy(update={"skill_separator": skill_separator})
+        decoder = replace(self.decoder, clock=clock)
+        return replace(self, reading=reading, decoder=decoder, side_tables=sides, skill_spellings=skill_spellings)
 
     def by_role(self, batch: pa.RecordBatch) -> Columns:
         """A role that the log lacks is all null."""
@@ -57,11 +61,15 @@ class Reader:
 
     def derived(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Columns]:
         """With the format's own rules applied."""
-        sides = {name: _read_side_table(name, *table) for name, table in self.side_tables.items()}
+        sides = {name: read_side_table(name, *table) for name, table in self.side_tables.items()}
         sides |= {"references": self.references} if self.references else {}
         derive = self.layout.format.derive
         for log in map(self.by_role, batches):
-            yield log | derive(log, sides, self.reading) if derive else log
+            if derive is not None:
+                log |= derive(log, sides, self.reading)
+            if SKILLS_TABLE in sides:
+                log = with_skills(log, sides[SKILLS_TABLE], self.reading.ids == "checked")
+            yield log
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Source:
     def where(self, file: int, row: int) -> str:
         if self.frame is not None:
             return self.reader.reading.logs[0]
-        return f"{self.files[file].location}, {self.row_word} {row}"
+        return f"{self.files[file]}, {self.row_word} {row}"
 
     def narrowed(self, roles: Collection[str]) -> Source:
         """For a pass that needs only these."""
@@ -114,17 +122,3 @@ class Source:
 
     def collect(self, context: SparkContext, use: Callable[[Iterator[pa.RecordBatch]], Iterable[Made]]) -> list[Made]:
         return without_errors(self.scan(context, use).collect())
-
-
-def _read_side_table(name: str, file: LogFile, decoder: Decoder) -> Lookup:
-    table = pa.Table.from_batches(decoder.decode([Piece(0, file)]), decoder.schema)
-    for broken in table.filter(table["problem"].is_valid()).slice(0, 1).to_pylist():
-        raise InputError(f"{file.location}, row {broken['row']}: {broken['problem']}")
-    key, *values = decoder.columns
-    values += ["time", "date_order"] * ("timestamp" in values)
-    columns = columns_of(table.filter(table[key].is_valid()).select([key, *values]))
-    columns[key] = pc.replace_substring_regex(columns[key], r"^(\d+)\.0$", r"\1")  # Eedi's ids read 12.0.
-    new_content = is_first(group_ids(combine(*map(hash_text, columns.values()))))
-    for clash in columns[key].filter(new_content & ~is_first(group_ids(hash_text(columns[key]))))[:1]:
-        raise InputError(f"{file.location} has different rows for {clash.as_py()!r}. Keep one.")
-    return Lookup.of(name, columns)

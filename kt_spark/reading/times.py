@@ -1,81 +1,130 @@
-"""Times as people write them, as microseconds since 1970."""
+"""Times as people write them. In: a column of text, numbers or timestamps. Out: microseconds since 1970."""
 
 from __future__ import annotations
 
-import re
-import warnings
-from datetime import UTC, datetime
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from dateutil import parser
+from numpy.typing import NDArray
 
-# What a date such as 3/4/2024 says about the order of day and month.
-UNDECIDED, DAY_FIRST, MONTH_FIRST = 1, 2, 3
+from kt_spark.reading.dates import Clock, Clue, read_date
+
+Floats = NDArray[np.float64]
 
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _SPELLED = (
     r"(?i)^(?P<date>.*?)[t\s,]*(?:at )?(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)"
-    r"(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d+))?)?\s*(?P<half>[ap]\.?m\.?)?"
-    r"\s*(?:z|utc|gmt)?\s*(?P<sign>[+-]?)(?P<rest>.*)$"
+    r"(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d+))?)?\s*(?P<half>[ap]\.?m\b\.?)?"
+    r"\s*(?:z\b|utc|gmt)?\s*(?P<sign>[+-]?)(?P<rest>.*)$"
 )
+# A number is taken for a date only if that falls from 1990 to 2039. A spreadsheet counts days from 1899-12-30.
+_FIRST_YEAR, _END_YEAR = 1990, 2040
+_FIRST_SERIAL, _END_SERIAL, _SERIAL_OF_1970 = 32_874, 51_136, 25_569
+_SECONDS_TO_1990 = 631_152_000
 
 
-class Clock(NamedTuple):
-    day_first: bool
-    unit: str | None
-    zone: str
+class Times(NamedTuple):
+    """Its fields become columns of the decoded rows."""
+
+    time: pa.Array  # Null where a value cannot be read.
+    time_clue: pa.Array  # A `Clue`, or null.
+    date_ends: pa.Array  # As `Date.ends`.
+    # The clocks went back, so this wall-clock time came twice. `time` is the first of the two.
+    in_repeated_hour: pa.Array
 
 
-def parse_times(values: pa.Array, clock: Clock) -> tuple[pa.Array, pa.Array]:
-    """Microseconds, null where a value cannot be read; and what each value says of day and month."""
-    silent = pa.nulls(len(values), pa.int8())
+TIME_COLUMNS = pa.schema(zip(Times._fields, (pa.int64(), pa.int8(), pa.int16(), pa.bool_()), strict=True))
+
+
+def no_times(n: int) -> Times:
+    return Times(*(pa.nulls(n, kind) for kind in TIME_COLUMNS.types))
+
+
+def parse_times(values: pa.Array, clock: Clock) -> Times:
     if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
         zone = getattr(values.type, "tz", None)
-        instants = values.cast(pa.timestamp("us", zone), safe=False)
-        return (instants.cast(pa.int64()) if zone else _in_zone(instants, clock.zone)), silent
+        instants = values.cast(pa.timestamp("us", zone), safe=False).cast(pa.int64())
+        return _in_zone(instants, "UTC" if zone else clock.zone)
     if not pa.types.is_string(values.type):
-        return _from_epoch(values.cast(pa.float64(), safe=False), clock.unit), silent
-    is_compact = pc.match_substring_regex(values, r"^(19|20)\d\d[01]\d[0-3]\d(\d{6})?$")
+        return _from_numbers(np.asarray(values.cast(pa.float64(), safe=False)), clock)
     is_number = pc.match_substring_regex(values, r"^-?\d+([.,]\d+)?(e\+?\d+)?$")
-    # Eight digits may as well be seconds, and sort the same either way; fourteen cannot be.
-    is_compact = pc.and_(is_compact, pc.equal(pc.binary_length(values), 14 if clock.unit is None else 0))
-    is_number = pc.and_not(is_number, is_compact)
     numbers = pc.replace_substring(pc.if_else(is_number, values, None), ",", ".").cast(pa.float64())
-    counted = _from_epoch(numbers, clock.unit)
     if numbers.null_count == values.null_count:
-        return counted, silent
-    if pc.any(is_compact).as_py():
-        values = pc.replace_substring_regex(values, r"^(\d{8})(\d\d)(\d\d)(\d\d)$", r"\1 \2:\3:\4")
-    spelled, evidence = _from_text(pc.if_else(is_number, None, values), clock)
-    return pc.coalesce(counted, spelled), evidence
+        return _from_numbers(np.asarray(numbers), clock)
+    spelled = _from_text(pc.if_else(is_number, None, values), clock)
+    return spelled if numbers.null_count == len(values) else _either(_from_numbers(np.asarray(numbers), clock), spelled)
 
 
-def _from_epoch(numbers: pa.Array, unit: str | None) -> pa.Array:
-    """Without a stated unit, the one that puts the number between 1973 and 2286; small ones are seconds.
+def _either(first: Times, second: Times) -> Times:
+    return Times(*(pc.coalesce(one, other) for one, other in zip(first, second, strict=True)))
 
-    A number between those ranges is refused. So a clock that starts at zero cannot change units unnoticed.
-    """
-    values = numbers.to_numpy(zero_copy_only=False)
+
+def _in_zone(wall_clock: pa.Array, zone: str) -> Times:
+    times = no_times(len(wall_clock))
+    if zone == "UTC":
+        return times._replace(time=wall_clock)
+    earlier, later = (
+        pc.assume_timezone(wall_clock.cast(pa.timestamp("us")), zone, ambiguous=which, nonexistent="latest")
+        for which in ("earliest", "latest")
+    )
+    return times._replace(time=earlier.cast(pa.int64()), in_repeated_hour=pc.not_equal(earlier, later))
+
+
+def _as_microseconds(values: Floats) -> pa.Array:
+    unreadable = ~(np.abs(values) < 6e16)
+    return pa.array(np.rint(np.where(unreadable, 0, values)).astype(np.int64), mask=unreadable)
+
+
+def _from_numbers(values: Floats, clock: Clock) -> Times:
+    if clock.unit in _MICROSECONDS:
+        return _in_zone(_as_microseconds(values * _MICROSECONDS[clock.unit]), "UTC")
+    # Rounded to a hundredth of a second, since a spreadsheet saves too few digits for more.
+    as_serial = np.rint((values - _SERIAL_OF_1970) * 8_640_000) * 1e4
+    as_digits = _from_digits(values)
+    if clock.unit is not None:
+        return _in_zone(_as_microseconds(as_serial if clock.unit == "days" else as_digits), clock.zone)
+
+    # Without a stated unit, it is the one that puts the number between 1973 and 2286, and small ones are seconds.
+    # A number between those ranges is refused, so a clock that starts at zero cannot change units unnoticed.
     size = np.abs(values)
     ranges = [size < 1e10, *((low <= size) & (size < 100 * low) for low in (1e11, 1e14, 1e17))]
-    scale = _MICROSECONDS[unit] if unit else np.select(ranges, list(_MICROSECONDS.values()), np.nan)
-    microseconds = np.rint(values * scale)
-    unreadable = ~(np.abs(microseconds) < 6e16)
-    return pa.array(np.where(unreadable, 0, microseconds).astype(np.int64), mask=unreadable)
+    counted = values * np.select(ranges, list(_MICROSECONDS.values()), np.nan)
+    is_small, is_digits = values < _SECONDS_TO_1990, ~np.isnan(as_digits)
+    is_serial = (values >= _FIRST_SERIAL) & (values < _END_SERIAL)
+    is_date = is_digits & (size >= 1e11)  # With minutes or seconds, the digits can be nothing else.
+    if clock.small_numbers_are_dates:
+        is_date |= is_small
+    dates = _in_zone(_as_microseconds(np.where(is_date, np.where(is_serial, as_serial, as_digits), np.nan)), clock.zone)
+    clues = np.select(
+        [is_small & (is_serial | is_digits | (values == 0)), is_small, is_digits & ~is_date],
+        [Clue.DATE_AS_NUMBER, Clue.SMALL_NUMBER, Clue.DATE_AND_HOUR],
+    )
+    time = pc.coalesce(dates.time, _as_microseconds(np.where(is_date, np.nan, counted)))
+    return dates._replace(time=time, time_clue=pa.array(clues.astype(np.int8), mask=clues == 0))
 
 
-def _in_zone(wall_clock: pa.Array, zone: str) -> pa.Array:
-    if zone != "UTC":
-        wall_clock = pc.assume_timezone(wall_clock, zone, ambiguous="earliest", nonexistent="latest")
-    return wall_clock.cast(pa.int64())
+def _from_digits(values: Floats) -> Floats:
+    """Microseconds for 20240131, which may go on with the hour, the minute and the second. NaN for other numbers."""
+    found = np.full(values.size, np.nan)
+    for missing_digits in (6, 4, 2, 0):
+        padded = values * 10.0**missing_digits
+        rows = np.flatnonzero((padded >= _FIRST_YEAR * 1e10) & (padded < _END_YEAR * 1e10))
+        rows = rows[values[rows] % 1 == 0]
+        text = pa.array(padded[rows].astype(np.int64)).cast(pa.string())
+        instants = pc.strptime(text, "%Y%m%d%H%M%S", "s", error_is_null=True)
+        is_real = pc.equal(pc.strftime(instants, "%Y%m%d%H%M%S"), text)  # strptime takes the 30th of February.
+        found[rows] = np.asarray(pc.if_else(is_real, instants.cast(pa.int64()), None).cast(pa.float64())) * 1e6
+    return found
 
 
-def _from_text(values: pa.Array, clock: Clock) -> tuple[pa.Array, pa.Array]:
-    """A log has many times but few dates, so the clock is read in bulk and each date once, by dateutil."""
+def is_calendar_time(times: pa.Array) -> pa.Array:
+    return pc.greater_equal(times, _SECONDS_TO_1990 * 1_000_000)
+
+
+def _from_text(values: pa.Array, clock: Clock) -> Times:
+    """A log has many times but few dates, so the clock is read in bulk and each date once."""
     for iso in (pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
         try:
             return parse_times(values.cast(iso), clock)
@@ -83,8 +132,36 @@ def _from_text(values: pa.Array, clock: Clock) -> tuple[pa.Array, pa.Array]:
             continue
     parts = pc.extract_regex(values, _SPELLED)
     part = dict(zip((field.name for field in parts.type), parts.flatten(), strict=True))
+    midnights = pc.coalesce(_midnight(values, part), values).dictionary_encode()
+    dates = [read_date(text, clock) for text in midnights.dictionary.to_pylist()]
 
-    def number(text: pa.Array) -> np.ndarray:
+    def of_rows(of_dates: list[Any], kind: pa.DataType) -> pa.Array:
+        return pa.array(of_dates, kind).take(midnights.indices)
+
+    wall_clock = pc.add(of_rows([date.microseconds for date in dates], pa.int64()), _since_midnight(part))
+    times = no_times(len(values))._replace(
+        time_clue=of_rows([date.clue for date in dates], pa.int8()),
+        date_ends=of_rows([date.ends for date in dates], pa.int16()),
+    )
+    for zone in {date.zone for date in dates if date.zone}:
+        is_there = of_rows([date.zone == zone for date in dates], pa.bool_())
+        times = _either(times, _in_zone(pc.if_else(is_there, wall_clock, None), zone))
+    return times
+
+
+def _midnight(values: pa.Array, part: dict[str, pa.Array]) -> pa.Array:
+    """Each value with 00:00 for its time of day."""
+    has_offset = pc.not_equal(part["sign"], "")
+    # A name after an offset only repeats it, as in +0100 (CET).
+    offset = pc.replace_substring_regex(part["rest"], r"\(.*\)|\[.*\]|[A-Za-z_/]+", "")
+    offset = pc.binary_join_element_wise(part["sign"], offset, "")
+    is_utc = pc.match_substring_regex(values, r"(?i)\d\s*([ap]m\s*)?(z|utc|gmt)\b")
+    named = pc.binary_join_element_wise(pc.if_else(is_utc, "+00:00", ""), part["rest"], " ")
+    return pc.binary_join_element_wise(part["date"], "00:00", pc.if_else(has_offset, offset, named), " ")
+
+
+def _since_midnight(part: dict[str, pa.Array]) -> pa.Array:
+    def number(text: pa.Array) -> NDArray[np.int64]:
         return np.asarray(pc.utf8_lpad(text.fill_null(""), 1, "0").cast(pa.int64()))
 
     hour = number(part["hour"])
@@ -93,38 +170,4 @@ def _from_text(values: pa.Array, clock: Clock) -> tuple[pa.Array, pa.Array]:
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "p"))
     seconds = 3600 * hour + 60 * number(part["minute"]) + number(part["second"])
     fraction = number(pc.utf8_slice_codeunits(pc.utf8_rpad(part["fraction"], 6, "0"), 0, 6))
-    zulu = pc.if_else(pc.match_substring_regex(values, r"(?i)\d\s*([ap]m\s*)?(z|utc|gmt)\b"), "+00:00", "")
-    zone = pc.if_else(pc.equal(part["sign"], ""), zulu, part["sign"])
-    midnight = pc.binary_join_element_wise(part["date"], " 00:00 ", zone, "")
-    midnight = pc.binary_join_element_wise(midnight, part["rest"], pc.if_else(pc.equal(part["sign"], ""), " ", ""))
-    dates = pc.coalesce(midnight, values).dictionary_encode()
-    read = [_read_date(text, clock.day_first) for text in dates.dictionary.to_pylist()]
-    start, has_zone, evidence = (
-        pa.array([date[i] for date in read], kind).take(dates.indices)
-        for i, kind in enumerate((pa.int64(), pa.bool_(), pa.int8()))
-    )
-    instant = pc.add(start, pa.array(seconds * 1_000_000 + fraction, mask=impossible))
-    return pc.if_else(has_zone, instant, _in_zone(instant.cast(pa.timestamp("us")), clock.zone)), evidence
-
-
-@lru_cache(maxsize=100_000)
-def _read_date(text: str, day_first: bool) -> tuple[int | None, bool, int | None]:
-    """Microseconds, whether the text names its zone, and what it says of day and month."""
-    evidence = None
-    if numeric := re.match(r"\D*(\d{1,2})[-/. ]+(\d{1,2})[-/. ]+\d{2}", text):
-        first, second = int(numeric[1]), int(numeric[2])
-        if first != second:
-            evidence = DAY_FIRST if first > 12 else MONTH_FIRST if second > 12 else UNDECIDED
-    try:
-        with warnings.catch_warnings(action="error"):  # dateutil only warns of a zone that it cannot place.
-            # dateutil fills what is missing from its default, so two defaults agree only on a whole date.
-            one, other = (
-                parser.parse(text, default=default, dayfirst=day_first and bool(numeric))
-                for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
-            )
-    except (ValueError, OverflowError, Warning):
-        return None, False, None
-    if one != other:
-        return None, False, None
-    has_zone = one.tzinfo is not None
-    return round((one if has_zone else one.replace(tzinfo=UTC)).timestamp() * 1e6), has_zone, evidence
+    return pa.array(seconds * 1_000_000 + fraction, mask=impossible)
