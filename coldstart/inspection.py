@@ -28,7 +28,7 @@ def inspect_logs(settings: Settings) -> dict[str, Any]:
         sources = open_sources(settings, study, None, engines.spark)
         logs = {name: examine(engines.spark(), name, source, study) for name, source in sources.items()}
         for log in logs.values():
-            log.blocks.unpersist()
+            log.release()
     facts = describe_logs(logs).model_dump(mode="json", include={"inputs", "systems", "rows"})
     nothing = pd.DataFrame(columns=["system", "skill", "opportunity", "responses"])
     counted = pd.concat([part for log in logs.values() for part in log.censuses] or [nothing])

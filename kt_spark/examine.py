@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ from kt_spark.reading.lookup import Lookup
 from kt_spark.reading.skills import loose_spellings, separator_of
 from kt_spark.reading.source import Source
 from kt_spark.rules import RowRules, student_hashes
+from kt_spark.sampling import outline_of
 from kt_spark.settle_times import settled_clock
 from kt_spark.study import Decisions, Study
 
@@ -41,6 +43,7 @@ _LONG_HISTORY = 2000
 class Examined:
     source: Source
     blocks: RDD[Block]
+    digests: RDD[tuple[_Summary, pa.Table]]
     accounts: dict[str, Account]
     folds: dict[str, Folds]
     retries_dropped: frozenset[str]
@@ -53,9 +56,20 @@ class Examined:
 
     def responses(self) -> RDD[pa.Table]:
         """A table for each block that has any."""
+        return self._with_numbered_folds(self.blocks.map(lambda block: block.responses))
+
+    def outlines(self) -> RDD[pa.Table]:
+        """The same rows, with only the columns that training samples are drawn from."""
+        return self._with_numbered_folds(self.digests.map(itemgetter(1)))
+
+    def release(self) -> None:
+        """Frees Spark's disks of the blocks."""
+        self.blocks.unpersist()
+        self.digests.unpersist()
+
+    def _with_numbered_folds(self, tables: RDD[pa.Table]) -> RDD[pa.Table]:
         folds = self.folds
-        with_rows = self.blocks.filter(lambda block: len(block.responses) > 0)
-        return with_rows.map(lambda block: _number_folds(block.responses, folds))
+        return tables.filter(lambda table: len(table) > 0).map(lambda table: _number_folds(table, folds))
 
     def census(self) -> pd.DataFrame:
         counts = summed_census(self.censuses)
@@ -98,6 +112,7 @@ class _Pass(NamedTuple):
 
     decisions: Decisions
     blocks: RDD[Block]
+    digests: RDD[tuple[_Summary, pa.Table]]  # Each block's summary and outline.
     summaries: list[_Summary]
     tally: Tally  # Of the whole log.
 
@@ -132,6 +147,7 @@ def examine(context: SparkContext, system: str, source: Source, study: Study) ->
 
     def again(**decided: frozenset[str] | frozenset[tuple[str, ...]]) -> _Pass:
         found.blocks.unpersist()
+        found.digests.unpersist()
         return _make_blocks(rows, study, replace(found.decisions, **decided))  # type: ignore[arg-type]
 
     if reading.sort_by == "auto" and (restarting := objections.with_restarting_order(found.tally)):
@@ -219,12 +235,13 @@ def _make_blocks(rows: _Shuffled, study: Study, decisions: Decisions) -> _Pass:
     reader = rows.source.reader
     blocks = rows.exchange.map(lambda _, parts: [keep_responses(join_tables(parts), reader, study, decisions)])
 
-    def summary(block: Block) -> _Summary:
-        responses = block.responses
-        return _Summary(block.tally, block.patterns, census(responses), students_of(responses), items_of(responses))
+    def digest(block: Block) -> tuple[_Summary, pa.Table]:
+        rows = block.responses
+        return _Summary(block.tally, block.patterns, census(rows), students_of(rows), items_of(rows)), outline_of(rows)
 
-    summaries = blocks.persist(StorageLevel.DISK_ONLY).map(summary).collect()
-    return _Pass(decisions, blocks, summaries, Tally.of([rows.tally, *(one.tally for one in summaries)]))
+    digests = blocks.persist(StorageLevel.DISK_ONLY).map(digest).persist(StorageLevel.DISK_ONLY)
+    summaries = digests.map(itemgetter(0)).collect()
+    return _Pass(decisions, blocks, digests, summaries, Tally.of([rows.tally, *(one.tally for one in summaries)]))
 
 
 def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) -> Examined:
@@ -249,4 +266,15 @@ def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) 
         raised += fold_objections(system, account, folds[system], study)
         if note := fold_note(folds[system], has_fold_column):
             account.notes.append(note)
-    return Examined(source, found.blocks, accounts, folds, decisions.retries_dropped, censuses, students, items, raised)
+    return Examined(
+        source,
+        found.blocks,
+        found.digests,
+        accounts,
+        folds,
+        decisions.retries_dropped,
+        censuses,
+        students,
+        items,
+        raised,
+    )

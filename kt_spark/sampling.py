@@ -118,6 +118,20 @@ class _Students:
         )
 
 
+def outline_of(responses: pa.Table) -> pa.Table:
+    """The columns that the samples are drawn from, in the narrowest types that hold them.
+
+    The two passes below spend their time fetching rows, and an outline is a fifth of the size of its block.
+    """
+    columns = {"scored": responses["scored"], "correct": responses["correct"].cast(pa.int8())}
+    columns["opportunity"] = np.minimum(responses["opportunity"], LAST_FALLBACK_OPPORTUNITY).astype(np.int8)
+    for name in ("system", "student", "skill", "item", "fold"):
+        names = responses[name].combine_chunks()
+        index_type = pa.from_numpy_dtype(np.min_scalar_type(-1 - len(names.dictionary)))
+        columns[name] = names.cast(pa.dictionary(index_type, names.type.value_type))
+    return pa.table(columns)
+
+
 def plan_samples(census: pd.DataFrame, systems: Mapping[str, SystemFacts], budget: int, seed: int) -> Sampler:
     """All that the census alone can say. Unless it `takes_everyone`, the result has yet to go through `cut_queues`."""
     names, n_folds = list(systems), max(len(facts.folds) for facts in systems.values())

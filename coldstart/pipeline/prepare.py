@@ -145,7 +145,7 @@ def _releasing(log: Examined) -> Callable[..., None]:
 
     def release(error_type: type[BaseException] | None, *_: Any) -> None:
         if error_type is None or issubclass(error_type, ColdstartError):  # Otherwise Spark may be gone.
-            log.blocks.unpersist()
+            log.release()
 
     return release
 
@@ -198,7 +198,8 @@ def _write(run: OpenRun, logs: dict[str, Examined], study: Study) -> PrepareStag
         stage.files.append(workspace.write_table(paths.STUDENTS, students))
     with_rows = [log for log in logs.values() if log.censuses]
     blocks = run.engines.spark().union([log.responses() for log in with_rows])
-    responses.write(run, stage, blocks, pd.concat([log.census() for log in with_rows], ignore_index=True))
+    outlines = run.engines.spark().union([log.outlines() for log in with_rows])
+    responses.write(run, stage, blocks, outlines, pd.concat([log.census() for log in with_rows], ignore_index=True))
     if earlier is None or (earlier.id, earlier.sampled_to) != (stage.id, stage.sampled_to) or manifest.pruned:
         # The records of the fits stay, so that the fit stage knows which models the run had.
         manifest.pruned, manifest.stages.fit = False, None

@@ -33,15 +33,17 @@ def whole_files(run: OpenRun) -> list[StoredFile]:
     return files
 
 
-def write(run: OpenRun, stage: PrepareStage, blocks: RDD[pa.Table], census: pd.DataFrame) -> None:
-    """Draws the samples, writes the responses, and enters the files in `stage`."""
+def write(
+    run: OpenRun, stage: PrepareStage, blocks: RDD[pa.Table], outlines: RDD[pa.Table], census: pd.DataFrame
+) -> None:
+    """Draws the samples from `outlines`, writes the responses, and enters the files in `stage`."""
     workspace, budget = run.draft.workspace, run.settings.max_training_responses
     files = [workspace.write_table(paths.CENSUS, table_of(census))]
     samples = [TrainingSample.read(run.source.folder, run.source.manifest)] if run.source else []
     sampler = _sampler(run, census)
     if sampler is not None:
-        sampler = cut_queues(blocks, sampler, budget)
-        samples.append(describe_samples(blocks, sampler))
+        sampler = cut_queues(outlines, sampler, budget)
+        samples.append(describe_samples(outlines, sampler))
         files += samples[-1].write(workspace)
         for system, share in training_shares(samples[-1], sampler, budget).items():
             run.manifest.systems[system].training_share = share
@@ -69,7 +71,7 @@ def redraw_samples_if_changed(run: OpenRun) -> None:
         of_students = [file for path in (paths.STUDENTS, version_1.FOLDS) if (file := stored.find(path))]
         unaffected = [*stored.within(paths.QUARANTINE), *of_students]
         stage = stored.model_copy(update={"files": unaffected, "format_version": FORMAT_VERSION})
-        write(run, stage, blocks, summed_census(blocks.map(census_of).collect()))
+        write(run, stage, blocks, blocks, summed_census(blocks.map(census_of).collect()))
         run.manifest.stages.prepare = stage
 
 
