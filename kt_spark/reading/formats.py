@@ -308,6 +308,7 @@ FORMATS = (
             "correct": "caliper.score",
             "timestamp": "caliper.time",
             "action": "action",
+            "kind": "type",  # An envelope may describe people and things too. With this, those are not blank rows.
             **{role: f"caliper.{role}" for role in ("item_type", "within_attempt", "attempt", "max_score")},
         },
         {"retries": "first_ever"},
