@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 import coldstart
-from kt_core.kernel import kernel
+from kt_core.jit.kernel import kernel
 from kt_core.ranges import parse_range
 
 METRICS = ["auc", "auc_within_fold", "rmse", "log_loss"]

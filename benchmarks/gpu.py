@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from benchmarks import timing
-from kt_ray.models import dkvmn_scan, dkvmn_triton, training
-from kt_ray.models.dkvmn import DKVMN
 from kt_ray.models.histories import Histories
+from kt_ray.models.neural import dkvmn_steps, dkvmn_triton, training
+from kt_ray.models.neural.dkvmn import DKVMN
 
 STUDENTS, SKILLS = 3000, 100
 
@@ -56,7 +56,7 @@ def main() -> None:
         training.run_epoch(model, network, optimizer, chunks, 0, rng)
 
     seconds = {"Triton": on_gpu(epoch)}
-    with mock.patch.object(dkvmn_triton, "scan", dkvmn_scan.scan_by_loop):
+    with mock.patch.object(dkvmn_triton, "scan", dkvmn_steps.scan_by_loop):
         seconds["plain PyTorch loop"] = on_gpu(epoch)
     if find_spec("pykt"):
         from benchmarks.peers import Pykt

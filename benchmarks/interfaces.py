@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 import coldstart
 from benchmarks.exports import EXPORTS
 from benchmarks.timing import COLDSTART, command_seconds, print_table, seconds
-from coldstart.config import settle
+from coldstart.configuration.gathering import settle
 from coldstart.pipeline.commands import run_prepare
 
 JOBS = Path(__file__).parents[1] / "jobs"

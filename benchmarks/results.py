@@ -25,7 +25,7 @@ def finding(view: SystemView, scope: str) -> dict[str, str]:
 def every_model(view: SystemView) -> dict[str, str]:
     def cell(model: str) -> str:
         seconds = view.results.manifest["fits"][model]["systems"][view.system]["seconds"]
-        values = (f"{view.figure(model, span).value:.3f}"[1:] for span in ("1", view.late, "all"))
+        values = (f"{view.estimate(model, span).value:.3f}"[1:] for span in ("1", view.late, "all"))
         return f"{' / '.join(values)} ({seconds:.0f} s)"
 
     return {model: cell(model) for model in view.models}
@@ -50,7 +50,7 @@ def against_dkvmn(view: SystemView, model: str) -> dict[str, str]:
     cells = {"model": model}
     for name, span, scope in (("all responses", "all", "overall"), ("four skills at 1", "1", "top_skills")):
         cells |= {
-            name: view.figure(model, span, scope).text(".3f")[:5],
+            name: view.estimate(model, span, scope).text(".3f")[:5],
             f"{name}, less dkvmn": view.lead(model, "dkvmn", span, scope).text(),
         }
     return cells

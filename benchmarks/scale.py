@@ -21,7 +21,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks.timing import COLDSTART
-from coldstart import simulation
+from coldstart.tools import simulation
 
 SHAPES = ("plain", "skewed", "files")
 

@@ -28,10 +28,10 @@ from benchmarks.timing import COLDSTART, command_seconds, print_table, seconds
 from kt_core.machine import cores
 from kt_core.ranges import parse_range
 from kt_core.settings import Evaluation
-from kt_ray.models import training
-from kt_ray.models.dkvmn import DKVMN
 from kt_ray.models.fitted import fitting_units
 from kt_ray.models.histories import Histories
+from kt_ray.models.neural import training
+from kt_ray.models.neural.dkvmn import DKVMN
 from kt_ray.models.tabular import sorted_histories
 
 HERE = Path(__file__).parent

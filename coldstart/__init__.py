@@ -1,12 +1,20 @@
-"""Judge knowledge-tracing models by practice opportunity. docs/python.md shows how to use these names."""
+"""Judge knowledge-tracing models by practice opportunity.
+
+>>> results = coldstart.run("log.csv", "runs/mine")   # The whole study.
+>>> results.findings
+>>> results = coldstart.load("runs/mine")             # Later, in another notebook.
+
+`fit` tries one model on one frame, `simulate` makes a log to practise on, and `compare_runs` sets two runs side by
+side. For a model of your own, subclass `Model` and try it with `check_model`. docs/python.md has the reference.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from coldstart.api import check_model, compare_runs, load, model, run, session, simulate
+    from coldstart.fit_frame import fit
     from coldstart.results import Results
-    from coldstart.single import fit
     from kt_core.errors import ColdstartError
     from kt_ray.models.base import Model, Prediction, Weights
     from kt_ray.models.histories import Histories
@@ -33,7 +41,7 @@ _HOMES = {
     "ColdstartError": "kt_core.errors",
     "Histories": "kt_ray.models.histories",
     "Results": "coldstart.results",
-    "fit": "coldstart.single",
+    "fit": "coldstart.fit_frame",
     **dict.fromkeys(["Model", "Prediction", "Weights"], "kt_ray.models.base"),
 }
 
@@ -43,3 +51,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'coldstart' has no attribute {name!r}")
     return getattr(import_module(_HOMES.get(name, "coldstart.api")), name)
+
+
+def __dir__() -> list[str]:
+    """What tab completion and `help` offer."""
+    return [*__all__, "__version__"]

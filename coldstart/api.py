@@ -9,23 +9,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from coldstart import simulation
-from coldstart.config import Raw, gather, nested, settle, without_logs
-from coldstart.registry import build_model
+from coldstart.configuration.gathering import Raw, gather, nested, settle, without_logs
+from coldstart.configuration.registry import build_model
+from coldstart.frames import as_file
 from coldstart.results import Results
+from coldstart.tools import simulation
 from kt_core.errors import InputError, SettingsError
 from kt_core.settings import DEFAULT_SYSTEM, overlay
-from kt_core.storage.location import Location
 from kt_ray.models import checks
 from kt_ray.models.base import Model
-from kt_spark.reading.container import LIST_SEPARATOR
 
 if TYPE_CHECKING:
-    from coldstart.compare import Comparison
+    from coldstart.monitoring.compare import Comparison
 
 Path = str | os.PathLike[str]
 
@@ -41,8 +39,11 @@ def run(
 ) -> Results:
     """Run the whole study. A failed gate raises nothing: see `results.gates["status"]`.
 
+    >>> results = coldstart.run("log.csv", "runs/mine", models=["bkt", "dkvmn"], columns={"student": "user"})
+
     `logs` is a path, a pandas or Spark frame, a list of paths, or a dict of any of these by system.
     `models` lists names, or maps labels to names or to `Model` objects. With no `out`, a temporary folder is used.
+    `config` is a YAML file of settings, and any other keyword is a setting. `overwrite` replaces a run that differs.
     """
     from coldstart.pipeline import commands
 
@@ -79,11 +80,7 @@ def _as_logs(given: Any, cleanup: ExitStack) -> list[str]:
     if isinstance(given, str | os.PathLike):
         return [os.fspath(given)]
     if isinstance(given, pd.DataFrame):
-        path = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "frame.parquet")
-        Location.of(path).write_table(
-            pa.Table.from_arrays(list(map(_as_column, given.items())), list(map(str, given.columns)))
-        )
-        return [path]
+        return [cleanup.enter_context(as_file(given))]
     if hasattr(given, "createGlobalTempView"):
         view = f"coldstart_{uuid.uuid4().hex}"
         given.createGlobalTempView(view)
@@ -92,27 +89,14 @@ def _as_logs(given: Any, cleanup: ExitStack) -> list[str]:
     raise InputError(f"A log is a path, a pandas frame or a Spark frame, not {type(given).__name__}.")
 
 
-def _as_column(named: tuple[Any, pd.Series]) -> pa.Array:
-    """A column of Python objects may mix numbers with text, and ids are text."""
-    _, column = named
-    if column.dtype == object:
-        column = column.map(
-            lambda cell: (
-                LIST_SEPARATOR.join(map(str, cell)) if isinstance(cell, list | tuple | np.ndarray) else str(cell)
-            ),
-            "ignore",
-        )
-    return pa.array(column, from_pandas=True)
-
-
 def load(run: Path) -> Results:
-    """Reopen a finished run."""
+    """Reopen the finished run in this folder. It starts neither Spark nor Ray."""
     return Results.load(run)
 
 
 def compare_runs(before: Results | Path, after: Results | Path) -> Comparison:
     """What `coldstart compare` shows, as frames."""
-    from coldstart.compare import compare
+    from coldstart.monitoring.compare import compare
 
     first, second = (one if isinstance(one, Results) else load(one) for one in (before, after))
     return compare(first, second)
@@ -121,7 +105,7 @@ def compare_runs(before: Results | Path, after: Results | Path) -> Comparison:
 @contextmanager
 def session(**settings: Any) -> Iterator[None]:
     """Keep one embedded Spark and Ray up for all the runs in this block, which then skip their start-up."""
-    from coldstart.pipeline.engines import Engines
+    from coldstart.engines import Engines
 
     settled = settle(_plain(settings))
     if settled.ray.uses_jobs_api:

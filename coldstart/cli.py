@@ -77,7 +77,7 @@ def _from_logs(
     models_from: ModelsFrom = None,
     baseline: Baseline = None,
 ) -> None:
-    from coldstart.config import gather, settle
+    from coldstart.configuration.gathering import gather, settle
 
     flags = {
         "out": out,
@@ -88,7 +88,7 @@ def _from_logs(
     }
     settings = settle(gather(logs or [], config, assignments or [], since=since, until=until, as_of=as_of, **flags))
 
-    from coldstart.registry import named_models
+    from coldstart.configuration.registry import named_models
 
     named_models(settings, {})  # A mistake in one is said before the stages are loaded.
     from coldstart.pipeline import commands
@@ -108,11 +108,11 @@ def _from_run(
     overwrite: Overwrite = False,
     baseline: Baseline = None,
 ) -> None:
-    from coldstart.config import gather, settle
+    from coldstart.configuration.gathering import gather, settle
     from kt_core.storage.run_folder import RunFolder
 
-    changes = gather([], config, assignments or [], models=models, baseline=baseline)
-    settings = settle(changes | {"out": run}, RunFolder.of(run).read_manifest().settings)
+    overrides = gather([], config, assignments or [], models=models, baseline=baseline)
+    settings = settle(overrides | {"out": run}, RunFolder.of(run).read_manifest().settings)
 
     from coldstart.pipeline import commands
 
@@ -125,11 +125,11 @@ app.command("run", help="Prepare, fit, evaluate and report. Finished work is reu
 app.command("prepare", help="Read logs into a run's responses (Spark).")(_from_logs)
 app.command("fit", help="Fit models and predict held-out students (Ray).")(_from_run)
 app.command("evaluate", help="Compute metrics and intervals from the predictions (Spark).")(_from_run)
-app.command("report", help="Judge the gates, and write the report, tables and figures.")(_from_run)
+app.command("report", help="Judge the gates, and write the report, tables and charts.")(_from_run)
 
 
 def _conclude(results: Results) -> None:
-    from coldstart.gates import EXIT_STATUS
+    from coldstart.monitoring.gates import EXIT_STATUS
     from coldstart.report.terminal import show_results
 
     show_results(results)
@@ -144,10 +144,10 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what would be read, kept and dropped."""
-    from coldstart.config import gather, settle
+    from coldstart.configuration.gathering import gather, settle
 
     settings = settle(gather(logs or [], config, assignments or []))
-    from coldstart.inspection import inspect_logs, show_inspection
+    from coldstart.tools.inspection import inspect_logs, show_inspection
 
     facts = inspect_logs(settings)
     if as_json:
@@ -166,7 +166,7 @@ def simulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a simulated log."""
-    from coldstart import simulation
+    from coldstart.tools import simulation
 
     simulation.write_simulated(simulation.simulate(students, skills, responses, seed), out, overwrite)
     console.say(f"Simulated {students:,} students on {skills:,} skills: {out}")
@@ -180,9 +180,10 @@ def compare(
     overwrite: Overwrite = False,
 ) -> None:
     """Show what changed from RUN_A to RUN_B."""
-    from coldstart import compare as comparing
+    from coldstart.monitoring import compare as comparing
     from coldstart.report.terminal import show_comparison
     from coldstart.results import Results
+    from kt_core.schemas import CHANGES
     from kt_core.storage.location import table_of
     from kt_core.storage.run_folder import new_file
 
@@ -191,7 +192,7 @@ def compare(
     comparison = comparing.compare(first, second)
     show_comparison(comparison, second.evaluation)
     if target is not None:
-        target.write_table(table_of(comparison.changes))
+        target.write_table(table_of(comparison.changes, CHANGES))
 
 
 @app.command()
@@ -203,7 +204,7 @@ def history(
     ] = None,
 ) -> None:
     """Show trends across runs, and write FOLDER/history.html."""
-    from coldstart.history import History
+    from coldstart.monitoring.history import History
     from coldstart.report.trends import publish_history
 
     runs = History.of(folder)
@@ -226,8 +227,8 @@ def mastery(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each student's present state on each skill."""
-    from coldstart.config import gather
-    from coldstart.mastery import write_mastery
+    from coldstart.configuration.gathering import gather
+    from coldstart.tools.mastery import write_mastery
 
     n_rows = write_mastery(run, model, out, gather(logs or [], config, assignments or []), overwrite)
     console.show(f"{n_rows:,} states: {out}")
@@ -240,7 +241,7 @@ def check_model(
 ) -> None:
     """Run the no-leak suite on a model. Here --set takes the model's own settings."""
     from coldstart import api
-    from coldstart.config import gather
+    from coldstart.configuration.gathering import gather
 
     for passed in api.check_model(api.model(model, **gather(assignments=assignments or []))):
         console.show(f"passed: {passed}")
@@ -249,7 +250,7 @@ def check_model(
 @app.command()
 def examples(folder: Annotated[Path, Argument(metavar="FOLDER")]) -> None:
     """Copy the spark-submit scripts, example configs and scheduling examples into a folder."""
-    from coldstart.examples import copy_examples
+    from coldstart.tools.examples import copy_examples
 
     console.show("\n".join(map(str, copy_examples(folder))))
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SECONDS_BETWEEN_LINES = 15
+_NEVER_WRAP = 1_000_000
 
 
 def printable(text: str) -> str:
@@ -31,19 +32,24 @@ def show(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
-def show_table(title: str, table: pd.DataFrame, digits: int = 3) -> None:
+def show_table(title: str, frame: pd.DataFrame, digits: int = 3) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     def cell(value: Any) -> str:
-        if value is None or value != value:
+        if value is None:
             return "-"
         return f"{value:.{digits}f}" if isinstance(value, float) else printable(" ".join(str(value).split()))
 
-    rows = [
-        list(map(cell, row)) for row in (table.columns, *table.astype(object).where(table.notna(), None).to_numpy())
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = [">" if kind.kind in "iuf" else "<" for kind in table.dtypes]
-    lines = ["  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=True)).rstrip() for row in rows]
-    show("\n".join(["", title, lines[0], "  ".join("-" * width for width in widths), *lines[1:]]))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for name, kind in frame.dtypes.items():
+        table.add_column(cell(name), justify="right" if kind.kind in "iuf" else "left")
+    for row in frame.astype(object).where(frame.notna(), None).to_numpy():
+        table.add_row(*map(cell, row))
+    show(f"\n{title}")
+    # A skill's name is never markup, and a row is never wrapped: the output is often a log that will be searched.
+    Console(markup=False, emoji=False, highlight=False, width=_NEVER_WRAP).print(table)
 
 
 @contextmanager

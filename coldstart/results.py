@@ -1,140 +1,30 @@
-"""A run's results, for the report and for notebooks."""
+"""What `coldstart.run` and `coldstart.load` return: a run's tables, with the findings and charts of its report."""
 
 from __future__ import annotations
 
-import json
-import os
-from collections import defaultdict
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
-
-import pandas as pd
-import pyarrow as pa
-
-from kt_core.errors import RunFolderError, suggest
-from kt_core.manifest import EvaluateStage, Manifest, Stage, StoredFile
-from kt_core.settings import Evaluation
-from kt_core.storage import paths, version_1
-from kt_core.storage.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from coldstart.report.charts import Chart
+from coldstart.report.charts import Chart
+from coldstart.report.findings import findings
+from coldstart.report.system_charts import charts_of
+from coldstart.report.view import SystemView
+from coldstart.run_tables import RunTables
 
 
-class Results:
-    """The tables of a run folder as pandas frames, each read, and checked, when it is first asked for."""
+class Results(RunTables):
+    """A finished run. Tables are pandas frames, and each is read when it is first asked for.
 
-    def __init__(self, folder: RunFolder, ledger: Manifest) -> None:
-        self.folder, self.ledger = folder, ledger
-        self._tables: dict[str, pd.DataFrame] = {}
-
-    @classmethod
-    def load(cls, run: str | os.PathLike[str]) -> Results:
-        """Reopen a finished run."""
-        folder = RunFolder.of(os.fspath(run))
-        return cls(folder, folder.read_finished())
-
-    def __repr__(self) -> str:
-        return f"Results({str(self.folder)!r}, models={self.models}, systems={self.systems})"
-
-    @cached_property
-    def manifest(self) -> dict[str, Any]:
-        """The contents of manifest.json. `ledger` is the same with named fields."""
-        return self.ledger.model_dump(mode="json")
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether the window held nothing to score."""
-        return self.ledger.stages.evaluate is None
-
-    @property
-    def id(self) -> str:
-        return self._evaluated.id
-
-    @property
-    def _evaluated(self) -> EvaluateStage:
-        if self.ledger.stages.evaluate is None:
-            raise RunFolderError(f"{self.folder} has no results: it was not evaluated, or its window was empty.")
-        return self.ledger.stages.evaluate
-
-    @property
-    def models(self) -> list[str]:
-        return list(self.ledger.fits)
-
-    @property
-    def systems(self) -> list[str]:
-        return [] if self.is_empty else list(self._evaluated.top_skills)
-
-    @property
-    def evaluation(self) -> Evaluation:
-        """The settings that the tables were made with."""
-        return self._evaluated.settings
-
-    def top_skills(self, system: str) -> list[str]:
-        return list(self._evaluated.top_skills[system])
-
-    def has(self, table: str) -> bool:
-        return table in self._evaluated.tables
-
-    def table(self, name: str) -> pd.DataFrame:
-        """Any table of the run folder, by its name without `.parquet`."""
-        if name not in self._tables:
-            self._tables[name] = self.read(name).to_pandas()
-        return self._tables[name]
-
-    def read(self, name: str, **options: Any) -> pa.Table:
-        """A table in Arrow's form. `options` are those of `pyarrow.parquet.read_table`, such as `filters`."""
-        if name in paths.STUDENT_ROWS and self.ledger.pruned:
-            raise RunFolderError(f"{self.folder} was pruned to its metrics, so it has no {name}.")
-        files = self._files_by_table()
-        if name not in files:
-            raise RunFolderError(f"{self.folder} has no table {name!r}. {suggest(name, files)}")
-        self.folder.check(file for _, file in files[name] if file.checksum is None)
-        return pa.concat_tables(self._read_file(name, stage, file, options) for stage, file in files[name])
-
-    def _files_by_table(self) -> dict[str, list[tuple[Stage, StoredFile]]]:
-        stages, found = self.ledger.stages, defaultdict(list)
-        for stage in filter(None, (self._evaluated, stages.fit, stages.report, stages.prepare)):
-            for file in stage.files:
-                name = file.path.partition("/")[0]
-                if name in paths.STUDENT_ROWS or name.endswith(".parquet"):
-                    found[name.removesuffix(".parquet")].append((stage, file))
-        found[paths.PREDICTIONS] = [(fit, file) for fit in self.ledger.fits.values() for file in fit.predictions()]
-        return found
-
-    def _read_file(self, name: str, stage: Stage, file: StoredFile, options: dict[str, Any]) -> pa.Table:
-        table = self.folder.read_table(file, **options)
-        if stage.format_version == 1 and name == "parameters":
-            return version_1.parameters(table, self.ledger.fits)
-        if stage.format_version == 1 and name == paths.PREDICTIONS:
-            return version_1.predictions(table)
-        return table
-
-    metrics = property(lambda self: self.table("metrics"))
-    differences = property(lambda self: self.table("differences"))
-    attrition = property(lambda self: self.table("attrition"))
-    parameters = property(lambda self: self.table("parameters"))
-    responses = property(lambda self: self.table("responses"))
-    predictions = property(lambda self: self.table("predictions"))
-
-    @cached_property
-    def gates(self) -> dict[str, Any]:
-        """The contents of gates.json."""
-        assert self.ledger.stages.report is not None
-        return dict(json.loads(self.folder.read_bytes(self.ledger.stages.report.file(paths.GATES))))
+    >>> results = coldstart.load("runs/mine")
+    >>> results.findings["default"]
+    >>> results.metrics.query("scope == 'overall' and metric == 'auc_within_fold'")
+    >>> results.charts["auc"]
+    >>> results.table_names
+    """
 
     @property
     def findings(self) -> dict[str, list[str]]:
         """For each system, the sentences that open the report."""
-        from coldstart.report.findings import findings
-        from coldstart.report.view import SystemView
-
         return {system: [" ".join(pair) for pair in findings(SystemView(self, system))] for system in self.systems}
 
     @property
     def charts(self) -> dict[str, Chart]:
-        """The figures, by the names of their files. Each shows itself in a notebook."""
-        from coldstart.report.figures import figures
-        from coldstart.report.view import SystemView
-
-        return figures([SystemView(self, system) for system in self.systems])
+        """The charts, by the names of their files. Each shows itself in a notebook."""
+        return charts_of([SystemView(self, system) for system in self.systems])

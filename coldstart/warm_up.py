@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from coldstart import api
-from kt_spark.session import class_archive
+from kt_spark.engine.session import class_archive
 
 
 def warm_up() -> None:

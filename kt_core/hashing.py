@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kt_core.kernel import kernel
+from kt_core.jit.kernel import kernel
 
 Hashes = NDArray[np.uint64]
 

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kt_core.schemas import LOGGED, TRAINS_FOLDS
+from kt_core.column_names import LOGGED, TRAINS_FOLDS
+from kt_core.schemas import PREDICTIONS, with_extra_columns
 
 
 def prediction_rows(
@@ -25,4 +26,4 @@ def prediction_rows(
         "p_mastered": pa.nulls(n, pa.float64()) if p_mastered is None else pa.array(p_mastered, from_pandas=True),
         "fallback": pa.repeat(False, n) if fallback is None else pa.array(fallback),
     }
-    return pa.table({name: responses[name] for name in kept} | predicted)
+    return with_extra_columns(PREDICTIONS, {name: responses[name] for name in kept} | predicted)

@@ -1,37 +1,109 @@
-"""The columns of the tables that Spark and Ray exchange, and the metrics that are reported."""
+"""The columns and types of every table in a run folder. Whatever writes one casts it to its schema here."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-# The column of `responses` that holds, as bits, the folds whose training samples have the row.
-TRAINS_FOLDS = "trains_folds"
-# The columns of `predictions`, which a group column may not be named after. `responses` lacks the last four.
-PREDICTIONS = (
-    *("system", "student", "response_id", "position", "timestamp", "item", "skill", "opportunity", "correct"),
-    *("fold", "item_seen", "skill_seen", "scored", "model", "p", "p_mastered", "fallback"),
-)
+from collections.abc import Mapping
 
-# The prefix of a column of `responses` that holds predictions logged with the answers.
-LOGGED = "logged_p_"
+import pyarrow as pa
+
+from kt_core.column_names import TRAINS_FOLDS
+
+_TEXT, _NUMBER, _COUNT, _SMALL, _FLAG = pa.string(), pa.float64(), pa.int64(), pa.int32(), pa.bool_()
+
 # Fallback rates are kept for each opportunity up to this one, which stands for all later ones too.
 LAST_FALLBACK_OPPORTUNITY = 8
-# The columns that say which figure a row of `metrics` is.
-FIGURE = ["system", "model", "scope", "skill", "opportunities", "metric"]
+# The columns that say which estimate a row of `metrics` is.
+ESTIMATE_KEY = ["system", "model", "scope", "skill", "opportunities", "metric"]
 
-
-class Metric(NamedTuple):
-    title: str
-    lowest: float
-    highest: float
-    better: int  # 1 if higher is better, -1 if lower is, 0 if neither.
-
-
-METRICS = {
-    "auc": Metric("AUC (folds pooled)", 0, 1, 1),
-    "auc_within_fold": Metric("AUC within fold", 0, 1, 1),
-    "rmse": Metric("RMSE", 0, 1, -1),
-    "brier": Metric("Brier score", 0, 1, -1),
-    "log_loss": Metric("Log loss", 0, float("inf"), -1),
-    "accuracy": Metric("Accuracy", 0, 1, 1),
-    "base_rate": Metric("Base rate", 0, 1, 0),
-    "calibration": Metric("Calibration (mean p minus base rate)", -1, 1, 0),
+_RESPONSE = {
+    "system": _TEXT,
+    "student": _TEXT,
+    "response_id": _TEXT,
+    "position": _SMALL,
+    "timestamp": pa.timestamp("us", "UTC"),
+    "item": _TEXT,
+    "skill": _TEXT,
+    "opportunity": _SMALL,
+    "correct": _SMALL,
+    "fold": _SMALL,
+    "item_seen": _FLAG,
+    "skill_seen": _FLAG,
+    "scored": _FLAG,
 }
+# These two may also have group columns, and `responses` may have logged predictions.
+RESPONSES = pa.schema(_RESPONSE | {TRAINS_FOLDS: _COUNT})
+PREDICTIONS = pa.schema(_RESPONSE | {"model": _TEXT, "p": _NUMBER, "p_mastered": _NUMBER, "fallback": _FLAG})
+
+QUARANTINE = pa.schema(
+    {"system": _TEXT, "file": _TEXT, "row": _COUNT, "student": _TEXT, "item": _TEXT, "problem": _TEXT}
+)
+
+
+def _text(*names: str) -> dict[str, pa.DataType]:
+    return dict.fromkeys(names, _TEXT)
+
+
+# Kept with the models.
+PARAMETERS = pa.schema(
+    _text("system", "model", "skill") | {"fold": _SMALL, "parameter": _TEXT, "value": _NUMBER, "on_bound": _FLAG}
+)
+CENSUS = pa.schema(
+    _text("system", "skill")
+    | {"fold": _SMALL, "opportunity": _SMALL, "responses": _COUNT, "rights": _COUNT, "scored": _COUNT}
+)
+STUDENTS = pa.schema(dict.fromkeys(("key", "loose_key", "fold"), pa.uint64()))
+SAMPLE_KEYS = pa.schema({"system": _TEXT, "key": pa.uint64(), "folds": _COUNT})
+SAMPLE_ANSWERS = pa.schema(
+    {"system": _TEXT, "fold": _COUNT, "opportunity": _SMALL, "responses": _COUNT, "rights": _COUNT}
+)
+
+_INTERVAL = {"value": _NUMBER, "low": _NUMBER, "high": _NUMBER}
+_ESTIMATE = {"metric": _TEXT, **_INTERVAL, "se": _NUMBER, "responses": _COUNT, "students": _COUNT, "note": _TEXT}
+_MODEL, _PAIR = _text("system", "model"), _text("system", "model", "baseline")
+
+# The results, by the names of their files.
+RESULT_TABLES = {
+    "metrics": pa.schema(_MODEL | _text("scope", "skill", "opportunities") | _ESTIMATE),
+    "differences": pa.schema(_PAIR | _text("scope", "skill", "opportunities") | _ESTIMATE),
+    "lead_changes": pa.schema(_PAIR | _text("scope", "early", "late") | _ESTIMATE),
+    "cold_starts": pa.schema(_MODEL | _text("cold_start", "opportunities") | _ESTIMATE),
+    "cold_start_differences": pa.schema(_PAIR | _text("cold_start", "opportunities") | _ESTIMATE),
+    "groups": pa.schema(_MODEL | _text("column", "group", "opportunities") | _ESTIMATE),
+    "group_gaps": pa.schema(_MODEL | _text("column", "group", "versus", "opportunities") | _ESTIMATE),
+    "attrition": pa.schema(_text("system", "skill") | {"opportunity": _COUNT, "students": _COUNT, "fallback": _COUNT}),
+    "calibration": pa.schema(
+        _MODEL
+        | {"opportunities": _TEXT, "bin": _COUNT, "p": _NUMBER, **_INTERVAL, "responses": _COUNT, "students": _COUNT}
+    ),
+    "gap_shares": pa.schema(
+        _PAIR
+        | {
+            "opportunities": _TEXT,
+            **_INTERVAL,
+            "share_of_responses": _NUMBER,
+            "brier_gap": _NUMBER,
+            "responses": _COUNT,
+        }
+    ),
+    "mastery": pa.schema(
+        _MODEL
+        | _text("basis", "baseline")
+        | {"threshold": _NUMBER, "metric": _TEXT, **_INTERVAL, "cases": _COUNT, "students": _COUNT}
+    ),
+    "equivalence": pa.schema(
+        _PAIR | {"scope": _TEXT, "margin": _NUMBER, "verdict": _TEXT, "from_opportunity": _COUNT, "through": _COUNT}
+    ),
+}
+CHANGES = pa.schema(
+    _MODEL
+    | _text("scope", "skill", "opportunities")
+    | _ESTIMATE
+    | {"before": _NUMBER, "after": _NUMBER, "se_before": _NUMBER, "responses_before": _COUNT, "students_before": _COUNT}
+)
+
+
+def with_extra_columns(schema: pa.Schema, columns: Mapping[str, pa.Array | pa.ChunkedArray]) -> pa.Table:
+    """A table with the schema's columns, and after them any others that `columns` has."""
+    extra = [pa.field(name, column.type) for name, column in columns.items() if name not in schema.names]
+    whole = pa.schema([*schema, *extra])
+    return pa.table({name: columns[name] for name in whole.names}).cast(whole)

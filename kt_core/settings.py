@@ -8,8 +8,9 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from kt_core.column_names import LOGGED, RESERVED
+from kt_core.metrics import METRICS
 from kt_core.ranges import parse_range
-from kt_core.schemas import LOGGED, METRICS, PREDICTIONS, TRAINS_FOLDS
 
 DEFAULT_SYSTEM = "default"
 
@@ -57,7 +58,7 @@ def _known_metric(name: str) -> str:
 
 
 def _usable_group(name: str) -> str:
-    if name.lower() in (*PREDICTIONS, TRAINS_FOLDS) or name.startswith(LOGGED):
+    if name.lower() in RESERVED or name.startswith(LOGGED):
         raise ValueError("the run folder has a column of this name already; rename the log's column")
     return name
 
@@ -252,10 +253,10 @@ class Settings(Reading):
         return readings
 
 
-def overlay(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, section by section."""
+def overlay(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `overrides` laid over it, section by section."""
     merged = dict(base)
-    for key, value in changes.items():
+    for key, value in overrides.items():
         both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = overlay(base[key], value) if both_sections else value
     return merged

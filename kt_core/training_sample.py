@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kt_core.hashing import Hashes, combine, hash_text
 from kt_core.manifest import Manifest, StoredFile
-from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
+from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY, SAMPLE_ANSWERS, SAMPLE_KEYS
 from kt_core.storage import paths, version_1
 from kt_core.storage.location import table_of
 from kt_core.storage.run_folder import RunFolder
@@ -35,8 +35,11 @@ class TrainingSample:
     answers: pd.DataFrame
 
     def write(self, workspace: Workspace) -> list[StoredFile]:
-        tables = {paths.SAMPLE_ITEMS: self.items, paths.SAMPLE_SKILLS: self.skills, paths.SAMPLE_ANSWERS: self.answers}
-        return [workspace.write_table(path, table_of(frame)) for path, frame in tables.items()]
+        return [
+            workspace.write_table(paths.SAMPLE_ITEMS, table_of(self.items, SAMPLE_KEYS)),
+            workspace.write_table(paths.SAMPLE_SKILLS, table_of(self.skills, SAMPLE_KEYS)),
+            workspace.write_table(paths.SAMPLE_ANSWERS, table_of(self.answers, SAMPLE_ANSWERS)),
+        ]
 
     @classmethod
     def read(cls, run: RunFolder, manifest: Manifest) -> TrainingSample:
@@ -51,14 +54,20 @@ class TrainingSample:
         return cls(frame(paths.SAMPLE_ITEMS), frame(paths.SAMPLE_SKILLS), frame(paths.SAMPLE_ANSWERS))
 
     def fallback(self, system: str, n_folds: int) -> NDArray[np.float64]:
-        """(fold, opportunity): the sample's rate of right answers, drawn toward its overall rate where it is thin."""
-        own = self.answers[self.answers["system"] == system]
-        rights, responses = np.zeros((2, n_folds, LAST_FALLBACK_OPPORTUNITY))
-        cells = (own["fold"], np.minimum(own["opportunity"], LAST_FALLBACK_OPPORTUNITY) - 1)
-        np.add.at(rights, cells, own["rights"])
-        np.add.at(responses, cells, own["responses"])
-        overall = (rights.sum(axis=1, keepdims=True) + 1) / (responses.sum(axis=1, keepdims=True) + 2)
-        return np.asarray((rights + 2 * overall) / (responses + 2))
+        return fallback_rates(self.answers[self.answers["system"] == system], n_folds)
+
+
+def fallback_rates(answers: pd.DataFrame, n_folds: int) -> NDArray[np.float64]:
+    """(fold, opportunity): the rate of right answers, drawn toward the fold's overall rate where there are few.
+
+    `answers` has the columns fold, opportunity, responses and rights.
+    """
+    rights, responses = np.zeros((2, n_folds, LAST_FALLBACK_OPPORTUNITY))
+    cells = (answers["fold"], np.minimum(answers["opportunity"], LAST_FALLBACK_OPPORTUNITY) - 1)
+    np.add.at(rights, cells, answers["rights"])
+    np.add.at(responses, cells, answers["responses"])
+    overall = (rights.sum(axis=1, keepdims=True) + 1) / (responses.sum(axis=1, keepdims=True) + 2)
+    return np.asarray((rights + 2 * overall) / (responses + 2))
 
 
 def united(met: pd.DataFrame) -> pd.DataFrame:

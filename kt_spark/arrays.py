@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kt_core.kernel import kernel
+from kt_core.jit.kernel import kernel
 
 Mask = NDArray[np.bool_]
 Index = NDArray[np.int64]
@@ -91,8 +91,8 @@ def is_first(ids: Index) -> Mask:
     return np.asarray(np.diff(np.maximum.accumulate(ids), prepend=-1) > 0)
 
 
-def changes(*keys: NDArray[Any]) -> Mask:
-    """Where a run of equal keys starts."""
+def run_starts(*keys: NDArray[Any]) -> Mask:
+    """Where a run of equal keys starts: [5, 5, 7] gives [True, False, True]."""
     starts = np.zeros(keys[0].size, np.bool_)
     starts[:1] = True
     for key in keys:
@@ -101,7 +101,7 @@ def changes(*keys: NDArray[Any]) -> Mask:
 
 
 def places(starts: Mask) -> Index:
-    """Each row's place in its run, from 0."""
+    """Each row's place in its run, from 0: [True, False, True] gives [0, 1, 0]."""
     index = np.arange(starts.size)
     return np.asarray(index - np.maximum.accumulate(np.where(starts, index, 0)))
 
@@ -142,12 +142,9 @@ def _by_group(group: Index) -> Index:
     return order
 
 
-def taken(columns: Columns, rows: Index) -> Columns:
-    """These rows of each column; at no cost, if that is all of them in order."""
-    n = len(next(iter(columns.values())))
-    if rows.size == n and (rows[1:] > rows[:-1]).all():
-        return columns
-    return {name: column.take(rows) for name, column in columns.items()}
+def is_whole_range(rows: Index, n: int) -> bool:
+    """Whether these are all n rows in order, so that taking them would change nothing."""
+    return rows.size == n and bool((rows[1:] > rows[:-1]).all())
 
 
 def contains(text: pa.Array, characters: str) -> bool:

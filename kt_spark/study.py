@@ -1,11 +1,8 @@
-"""What a run asks of every system's log, and what was decided about one log after a look at it."""
+"""What a run asks of every system's log: its folds, its window of time, and what saved models bind it to."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-
-from kt_core.hashing import Hashes
-from kt_spark.clues import FileOrder
 
 
 @dataclass(frozen=True)
@@ -48,15 +45,3 @@ class Study:
         return {role: self.groups[name] for role, name in self.group_roles.items()} | {
             role: self.logged[name] for role, name in self.logged_roles.items()
         }
-
-
-@dataclass(frozen=True)
-class Decisions:
-    file_order: FileOrder
-    # The systems whose `order` column gives way to their times.
-    sorted_by_time: frozenset[str] = frozenset()
-    # If any times are blank: hashes of the students who have rows from `until` on.
-    late_students: Hashes | None = None
-    retries_dropped: frozenset[str] = frozenset()
-    # The patterns, by `copies.KEY`, whose answers are dropped as copies.
-    copies: frozenset[tuple[str, ...]] = frozenset()

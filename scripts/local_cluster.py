@@ -25,7 +25,7 @@ from unittest import mock
 
 import pyspark
 
-from kt_ray.cluster import confine_to_loopback
+from kt_ray.engine.cluster import confine_to_loopback
 
 _SECONDS_TO_START = 120
 

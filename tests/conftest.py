@@ -8,6 +8,7 @@ import pytest
 
 import coldstart
 from coldstart.cli import run_command
+from kt_spark.engine.spark import SparkEngine
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -37,7 +38,7 @@ def spark():
     from pyspark import SparkContext
 
     with coldstart.session():
-        yield SparkContext.getOrCreate()
+        yield SparkEngine(SparkContext.getOrCreate())
 
 
 def blank_drawing(specs):
@@ -45,13 +46,13 @@ def blank_drawing(specs):
 
 
 @pytest.fixture(autouse=True)
-def blank_figures(monkeypatch):
-    """Drawing takes most of a small run. The runs that fixtures of wider scope make have real figures."""
+def blank_charts(monkeypatch):
+    """Drawing takes most of a small run. The runs that fixtures of wider scope make have real charts."""
     monkeypatch.setattr("coldstart.report.publish.drawing", blank_drawing)
 
 
 @pytest.fixture(scope="module")
-def blank_figures_for_module():
+def blank_charts_for_module():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("coldstart.report.publish.drawing", blank_drawing)
         yield

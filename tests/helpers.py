@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from coldstart.config import gather, settle
+from coldstart.configuration.gathering import gather, settle
 from coldstart.pipeline import commands
 from kt_core.storage.run_folder import RunFolder
 from kt_core.storage.workspace import Workspace
 from kt_ray.models.histories import Histories
-from kt_spark.evaluation.units import Predictions
+from kt_spark.evaluate.units import Predictions
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -25,7 +25,10 @@ HEADER = "student_id,item_id,skill,correct,order\n"
 
 def prepare(*logs, out=None, **settings):
     """The responses of a log, in order, and the manifest. Small logs are spared the check for empty folds."""
-    with tempfile.TemporaryDirectory() as scratch, mock.patch("kt_spark.examine.fold_objections", return_value=[]):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch("kt_spark.prepare.examine.fold_objections", return_value=[]),
+    ):
         out = Path(out or scratch)
         commands.run_prepare(settle(gather(map(str, logs), out=str(out)) | settings))
         responses = pd.read_parquet(out / "responses").sort_values(["system", "student", "position", "skill"])

@@ -11,7 +11,7 @@ import yaml
 
 import coldstart
 from kt_core.settings import Columns, Evaluation, Gate, Ray, Settings, Spark
-from kt_spark.reading.formats import FORMATS
+from kt_spark.logs.formats.declarations import FORMATS
 from tests.helpers import ROOT, command, in_order, manifest_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

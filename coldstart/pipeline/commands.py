@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from coldstart import gates
-from coldstart.config import for_manifest
-from coldstart.differences import differences
+from coldstart.configuration.differences import differences
+from coldstart.configuration.gathering import for_manifest
+from coldstart.monitoring import gates
 from coldstart.pipeline import evaluate, fit, prepare, report
 from coldstart.pipeline.open_run import OpenRun, opened
 from coldstart.pipeline.requests import ModelRequest, requested_models

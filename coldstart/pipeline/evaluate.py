@@ -7,11 +7,11 @@ from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
 from kt_core.errors import InputError, RunFolderError
 from kt_core.manifest import EvaluateStage, digest
+from kt_core.schemas import RESULT_TABLES
 from kt_core.storage import paths
 from kt_core.storage.location import table_of
-from kt_spark.evaluation.evaluate import evaluate as evaluate_predictions
-from kt_spark.evaluation.units import Predictions
-from kt_spark.session import reporting
+from kt_spark.evaluate.result_tables import evaluate as evaluate_predictions
+from kt_spark.evaluate.units import Predictions
 
 
 def evaluate(run: OpenRun, again: bool = False) -> None:
@@ -28,7 +28,7 @@ def evaluate(run: OpenRun, again: bool = False) -> None:
                 f"{name} lacks {fit.missing:,} predictions. Set evaluation.missing_predictions=shared_rows."
             )
     run.folder.check(manifest.predictions())
-    with console.stage("evaluate", manifest.timings) as progress, reporting(run.engines.spark(), progress):
+    with console.stage("evaluate", manifest.timings) as progress, run.engines.spark().reporting(progress):
         has_own_folds = all("fold" in log.columns for log in manifest.inputs.values())
         tables, facts = evaluate_predictions(
             run.engines.spark(),
@@ -44,7 +44,10 @@ def evaluate(run: OpenRun, again: bool = False) -> None:
                 f"Spark read {facts['predictions']:,} predictions in {run.folder}, where {written:,} were written. "
                 "Check that every machine sees the same folder, and repeat the run with --overwrite."
             )
-        files = [run.draft.workspace.write_table(paths.table(name), table_of(table)) for name, table in tables.items()]
+        files = [
+            run.draft.workspace.write_table(paths.table(name), table_of(table, RESULT_TABLES[name]))
+            for name, table in tables.items()
+        ]
         if done is None or done.id != stage_id:
             manifest.forget_report()
         manifest.stages.evaluate = EvaluateStage(

@@ -12,23 +12,24 @@ from typing import Any
 import pyarrow as pa
 
 from coldstart import console
-from coldstart.catalog import BUILT_IN
-from coldstart.differences import differences
+from coldstart.configuration.catalog import BUILT_IN
+from coldstart.configuration.differences import differences
+from coldstart.configuration.registry import restore
 from coldstart.pipeline import responses
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
 from coldstart.pipeline.requests import ModelRequest
-from coldstart.registry import restore
 from kt_core.errors import RunFolderError
 from kt_core.manifest import Fit, FitPart, PredictionCounts, Stage, count_rows, digest
+from kt_core.schemas import PARAMETERS
 from kt_core.storage import paths
 from kt_core.storage.workspace import not_shared
 from kt_core.training_sample import TrainingSample
-from kt_ray import saving
-from kt_ray.plan import SavedFit, Task, plan
-from kt_ray.task import run_task
-from kt_spark.given import Given
-from kt_spark.prepare import stored_blocks
+from kt_ray.tasks import saving
+from kt_ray.tasks.fit_and_predict import run_task
+from kt_ray.tasks.plan import SavedFit, Task, plan
+from kt_spark.external_predictions import ExternalPredictions
+from kt_spark.prepare.write import stored_blocks
 
 
 def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) -> None:
@@ -190,7 +191,9 @@ def _join_given(run: OpenRun, name: str, request: ModelRequest) -> Fit:
     blocks = stored_blocks(run.engines.spark(), run.folder, responses.whole_files(run))
     n_systems = sum(1 for facts in run.manifest.systems.values() if facts.rows.kept)
     allow_missing = run.settings.evaluation.missing_predictions == "shared_rows"
-    given = Given(blocks, name, request.given, request.snapshot, n_systems, allow_missing)
+    given = ExternalPredictions(
+        run.engines.spark(), blocks, name, request.given, request.snapshot, n_systems, allow_missing
+    )
     fit_id = _fit_id(run, name, request)
     files = given.write(run.draft.workspace, fit_id)
     run.draft.workspace.confirm(files, "Spark's executors")
@@ -211,7 +214,7 @@ def _check_all_predicted(run: OpenRun, name: str, made: Fit) -> None:
 
 
 def _conclude(run: OpenRun) -> None:
-    manifest, tables = run.manifest, [saving.PARAMETERS.empty_table()]
+    manifest, tables = run.manifest, [PARAMETERS.empty_table()]
     for name, own in manifest.fits.items():
         saved = run.source.saved_fit(name) if run.source and own.kind == "frozen" else SavedFit(run.folder, own)
         tables += [saving.read_parameters(saved, part) for part in saved.fit.parts]

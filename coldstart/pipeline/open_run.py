@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from coldstart import console
-from coldstart.config import for_manifest
-from coldstart.frozen import SourceRun
-from coldstart.pipeline.engines import Engines
+from coldstart.configuration.gathering import for_manifest
+from coldstart.engines import Engines
+from coldstart.monitoring.saved_models import SourceRun
+from coldstart.monitoring.window import Window
 from coldstart.pipeline.release import versions
-from coldstart.window import Window
 from kt_core.errors import InputError, RunFolderError, SettingsError
 from kt_core.manifest import Manifest, Stage
 from kt_core.settings import Settings

@@ -10,28 +10,27 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyspark import SparkContext
 
 from coldstart import console
-from coldstart.differences import differences
-from coldstart.frozen import SourceRun
+from coldstart.configuration.differences import differences
+from coldstart.monitoring.saved_models import SourceRun
+from coldstart.monitoring.window import Window, microseconds
 from coldstart.pipeline import responses
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
-from coldstart.window import Window, microseconds
+from kt_core.column_names import LOGGED
 from kt_core.errors import ColdstartError, EmptyWindowError, InputError, SettingsError, suggest
 from kt_core.manifest import InputFacts, Manifest, PrepareStage, RowAccount, SystemFacts, digest
-from kt_core.schemas import LOGGED
 from kt_core.secrets import redact
 from kt_core.settings import Settings
 from kt_core.storage import paths
 from kt_core.storage.location import Location
 from kt_ray.models.base import Model
-from kt_spark.examine import Examined, examine
-from kt_spark.prepare import write_quarantine
-from kt_spark.reading.recognise import open_source
-from kt_spark.reading.source import Source
-from kt_spark.session import reporting
+from kt_spark.engine.distributed import Engine
+from kt_spark.logs.recognise import open_source
+from kt_spark.logs.source import Source
+from kt_spark.prepare.examine import Examined, examine
+from kt_spark.prepare.write import write_quarantine
 from kt_spark.study import Study
 
 
@@ -56,7 +55,7 @@ def study_of(settings: Settings, window: Window, source: SourceRun | None) -> St
 
 
 def open_sources(
-    settings: Settings, study: Study, run_folder: Location | None, spark: Callable[[], SparkContext]
+    settings: Settings, study: Study, run_folder: Location | None, spark: Callable[[], Engine]
 ) -> dict[str, Source]:
     readings = settings.readings()
     with_logs = {name: reading for name, reading in readings.items() if reading.logs}
@@ -116,7 +115,7 @@ def prepare(run: OpenRun, to_fit: Sequence[Model] = ()) -> None:
 
     with console.stage("prepare", run.manifest.timings) as progress, ExitStack() as cleanup:
         spark, logs = run.engines.spark(), {}
-        cleanup.enter_context(reporting(spark, progress))
+        cleanup.enter_context(spark.reporting(progress))
         for name, source in sources.items():
             logs[name] = examine(spark, name, source, study)
             cleanup.push(_releasing(logs[name]))
@@ -197,8 +196,9 @@ def _write(run: OpenRun, logs: dict[str, Examined], study: Study) -> PrepareStag
         students = pa.concat_tables(log.students for log in logs.values()).sort_by("key")
         stage.files.append(workspace.write_table(paths.STUDENTS, students))
     with_rows = [log for log in logs.values() if log.censuses]
-    blocks = run.engines.spark().union([log.responses() for log in with_rows])
-    outlines = run.engines.spark().union([log.outlines() for log in with_rows])
+    blocks, outlines = with_rows[0].responses(), with_rows[0].outlines()
+    for log in with_rows[1:]:
+        blocks, outlines = blocks.union(log.responses()), outlines.union(log.outlines())
     responses.write(run, stage, blocks, outlines, pd.concat([log.census() for log in with_rows], ignore_index=True))
     if earlier is None or (earlier.id, earlier.sampled_to) != (stage.id, stage.sampled_to) or manifest.pruned:
         # The records of the fits stay, so that the fit stage knows which models the run had.

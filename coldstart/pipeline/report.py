@@ -1,4 +1,4 @@
-"""The report stage: the tables of results in; the gates' verdicts, the page, tables and figures out."""
+"""The report stage: the tables of results in; the gates' verdicts, the page, tables and charts out."""
 
 from __future__ import annotations
 
@@ -7,27 +7,29 @@ from datetime import datetime
 from itertools import product
 from typing import Any
 
-from coldstart import console, gates
-from coldstart.compare import changes_between
-from coldstart.frozen import SourceRun
+from coldstart import console
+from coldstart.monitoring import gates
+from coldstart.monitoring.compare import changes_between
+from coldstart.monitoring.saved_models import SourceRun
+from coldstart.monitoring.window import span
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
 from coldstart.pipeline.responses import read_census
 from coldstart.report.prometheus import prometheus
 from coldstart.report.publish import report_files
-from coldstart.results import Results
-from coldstart.window import span
+from coldstart.run_tables import RunTables
 from kt_core.errors import EmptyWindowError, SettingsError, suggest
 from kt_core.manifest import Stage, digest
+from kt_core.schemas import CHANGES
 from kt_core.storage import paths
 from kt_core.storage.location import table_of
-from kt_spark.account import BAD_ROW, BLANK_ROW
+from kt_spark.prepare.evidence.account import BAD_ROW, BLANK_ROW
 
 _SETTINGS_THAT_MATTER = {"gates", "fail_on_inconclusive", "max_age", "models"}
 
 
-def baseline_of(run: OpenRun) -> Results | None:
-    return Results.load(run.settings.baseline) if run.settings.baseline else None
+def baseline_of(run: OpenRun) -> RunTables | None:
+    return RunTables.load(run.settings.baseline) if run.settings.baseline else None
 
 
 def report(run: OpenRun, again: bool = False) -> None:
@@ -38,11 +40,11 @@ def report(run: OpenRun, again: bool = False) -> None:
         return
     with console.stage("report", manifest.timings):
         _check_gate_names(run)
-        results, stage = Results(run.folder, manifest), Stage(id=stage_id)
+        results, stage = RunTables(run.folder, manifest), Stage(id=stage_id)
         changes = None
         if baseline is not None:
             changes = changes_between(baseline, results, run.engines)
-            stage.files.append(run.draft.workspace.write_table(paths.table("changes"), table_of(changes)))
+            stage.files.append(run.draft.workspace.write_table(paths.table("changes"), table_of(changes, CHANGES)))
         run.engines.stop_meanwhile()
         manifest.depends_on = [run.source.prepared.id] if run.source else []
         if baseline is not None and baseline.ledger.stages.prepare is not None:
@@ -50,7 +52,7 @@ def report(run: OpenRun, again: bool = False) -> None:
         _publish(run, stage, results, gates.judge(run.settings, results.metrics, changes, _staleness(run, baseline)))
 
 
-def _stage_id(run: OpenRun, baseline: Results | None) -> str:
+def _stage_id(run: OpenRun, baseline: RunTables | None) -> str:
     manifest = run.manifest
     return digest(
         [
@@ -67,21 +69,21 @@ def _stage_id(run: OpenRun, baseline: Results | None) -> str:
 def report_empty_window(run: OpenRun, error: EmptyWindowError) -> None:
     """A run with nothing to score is complete too, so that whatever watches the folder hears of it."""
     verdicts = gates.summary([], [str(error)], [], False)
-    _publish(run, Stage(id=digest(verdicts)), Results(run.folder, run.manifest), verdicts)
+    _publish(run, Stage(id=digest(verdicts)), RunTables(run.folder, run.manifest), verdicts)
 
 
-def _publish(run: OpenRun, stage: Stage, results: Results, verdicts: dict[str, Any]) -> None:
+def _publish(run: OpenRun, stage: Stage, results: RunTables, verdicts: dict[str, Any]) -> None:
     run.record_settings()
     run.manifest.stages.report, run.manifest.status = stage, verdicts["status"]
     write = run.draft.workspace.write_bytes
     as_json = json.dumps(verdicts, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
     stage.files.append(write(paths.GATES, as_json.encode()))
-    stage.files.append(write(paths.PROMETHEUS, prometheus(verdicts, results).encode()))
+    stage.files.append(write(paths.PROMETHEUS, prometheus(verdicts, results)))
     stage.files += [write(path, content) for path, content in report_files(results).items()]
     run.manifest.finished = True
 
 
-def _staleness(run: OpenRun, baseline: Results | None) -> list[str]:
+def _staleness(run: OpenRun, baseline: RunTables | None) -> list[str]:
     max_age, systems = span(run.settings.max_age or ""), run.manifest.systems
     # Blank and bad rows that name no system are counted under one that has nothing else.
     real = [name for name, facts in systems.items() if facts.rows.kept or {*facts.rows.dropped} - {BLANK_ROW, BAD_ROW}]

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from coldstart.catalog import DEFAULT_MODELS, EXPLAINING_MODELS
-from coldstart.frozen import SourceRun
-from coldstart.registry import build_model, describe, named_models, own_code_of, restore
+from coldstart.configuration.catalog import DEFAULT_MODELS, EXPLAINING_MODELS
+from coldstart.configuration.registry import build_model, describe, named_models, own_code_of, restore
+from coldstart.monitoring.saved_models import SourceRun
 from kt_core.errors import SettingsError
 from kt_core.manifest import ModelDescription
 from kt_core.settings import GivenPredictions, Settings
 from kt_ray.models.base import Model
-from kt_ray.plan import SavedFit
-from kt_spark.reading.files import Snapshot, list_files
+from kt_ray.tasks.plan import SavedFit
+from kt_spark.logs.files.listing import Snapshot, list_files
 
 REFIT = "-refit"
 

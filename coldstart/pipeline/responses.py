@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import pandas as pd
 import pyarrow as pa
-from pyspark import RDD
 
 from coldstart import console
 from coldstart.pipeline.open_run import OpenRun
 from kt_core.errors import RunFolderError
 from kt_core.manifest import FORMAT_VERSION, Manifest, PrepareStage, StoredFile, count_rows, digest
+from kt_core.schemas import CENSUS
 from kt_core.storage import paths, version_1
 from kt_core.storage.location import table_of
 from kt_core.storage.run_folder import RunFolder
 from kt_core.training_sample import TrainingSample
-from kt_spark.numbering import census as census_of
-from kt_spark.numbering import summed_census
-from kt_spark.prepare import stored_blocks, write_responses
-from kt_spark.sampling import Sampler, cut_queues, describe_samples, plan_samples, training_shares
+from kt_spark.engine.distributed import Distributed
+from kt_spark.prepare.census import census_of, summed_census
+from kt_spark.prepare.draw_samples import Sampler, cut_queues, describe_samples, plan_samples, training_shares
+from kt_spark.prepare.write import stored_blocks, write_responses
 
 
 def read_census(folder: RunFolder, manifest: Manifest) -> pd.DataFrame:
@@ -34,11 +34,15 @@ def whole_files(run: OpenRun) -> list[StoredFile]:
 
 
 def write(
-    run: OpenRun, stage: PrepareStage, blocks: RDD[pa.Table], outlines: RDD[pa.Table], census: pd.DataFrame
+    run: OpenRun,
+    stage: PrepareStage,
+    blocks: Distributed[pa.Table],
+    outlines: Distributed[pa.Table],
+    census: pd.DataFrame,
 ) -> None:
     """Draws the samples from `outlines`, writes the responses, and enters the files in `stage`."""
     workspace, budget = run.draft.workspace, run.settings.max_training_responses
-    files = [workspace.write_table(paths.CENSUS, table_of(census))]
+    files = [workspace.write_table(paths.CENSUS, table_of(census, CENSUS))]
     samples = [TrainingSample.read(run.source.folder, run.source.manifest)] if run.source else []
     sampler = _sampler(run, census)
     if sampler is not None:

@@ -1,1 +1,1 @@
-"""Results for people: the page, the tables and the figures. None of them holds a student id."""
+"""Results for people: the page, the tables and the charts. None of them holds a student id."""

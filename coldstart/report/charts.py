@@ -1,4 +1,4 @@
-"""Charts as Vega-Lite specs with their records. The page draws the same specs that the figure files show."""
+"""Charts as Vega-Lite specs with their records. The page draws the same specs that the exported files show."""
 
 from __future__ import annotations
 
@@ -43,6 +43,9 @@ class Chart:
     """`altair.Chart.from_dict(chart.spec)` opens it for editing."""
 
     spec: Spec
+
+    def __repr__(self) -> str:
+        return f"Chart({self.spec.get('title', '')!r})"
 
     def svg(self) -> str:
         return to_svg(self.spec)

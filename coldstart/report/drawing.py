@@ -38,7 +38,7 @@ def drawing(specs: dict[str, Any]) -> Iterator[Callable[[], dict[str, bytes]]]:
         for process in processes:
             drawn, complaint = process.communicate()
             if process.returncode:
-                raise RuntimeError(f"Drawing the figures failed: {complaint.decode(errors='replace')}")
+                raise RuntimeError(f"Drawing the charts failed: {complaint.decode(errors='replace')}")
             files |= pickle.loads(drawn)
         return files
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from coldstart.catalog import EXPLANATION
+from coldstart.configuration.catalog import EXPLANATION
 from coldstart.report.view import SystemView
 from kt_core.ranges import parse_range
 
@@ -40,10 +40,10 @@ def _best(view: SystemView, span: str) -> str:
     if not ranking:
         return f"{start} the data cannot tell: there are no right and wrong answers to compare."
     best = ranking[0]
-    score = f"AUC {view.figure(best, span).text()}"
-    if not view.figure(best, span).has_interval:
+    score = f"AUC {view.estimate(best, span).text()}"
+    if not view.estimate(best, span).has_interval:
         return f"{start} the data cannot tell: there are too few students or answers for an interval ({best}: {score})."
-    if not view.figure(best, span).low > 0.5:
+    if not view.estimate(best, span).low > 0.5:
         return f"{start} the data cannot tell any model from chance ({best}: {score})."
     if len(ranking) == 1:
         return f"{start} {best} has {score}."

@@ -14,15 +14,15 @@ import yaml
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from coldstart.report.exports import cell_text
-from coldstart.report.figures import curve, specs_of
 from coldstart.report.findings import findings
+from coldstart.report.system_charts import curve, specs_of
 from coldstart.report.tables import Table, across_systems
 from coldstart.report.terminal import gate_table
 from coldstart.report.view import FINDINGS_METRIC, SystemView
-from coldstart.results import Results
+from coldstart.run_tables import RunTables
 from kt_core.machine import cache_folder
 from kt_core.storage.location import Location
-from kt_spark.evaluation.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
+from kt_spark.evaluate.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
 
 # The skills that can be called up share about this many bytes, the most practised first.
 _SKILL_BYTES = 6_000_000
@@ -52,7 +52,7 @@ def _vega() -> str:
     return kept.read_bytes().decode()
 
 
-def render_report(results: Results, views: list[SystemView], tables: list[dict[str, Table]]) -> str:
+def render_report(results: RunTables, views: list[SystemView], tables: list[dict[str, Table]]) -> str:
     systems, data = [], []
     for view, own in zip(views, tables, strict=True):
         specs = {name: spec for name, spec in specs_of(view).items() if "facet" not in spec}

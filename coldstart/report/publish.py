@@ -1,19 +1,19 @@
-"""A run's page, tables and figures, as the contents of their files."""
+"""A run's page, tables and charts, as the contents of their files."""
 
 from coldstart.report.drawing import drawing
 from coldstart.report.exports import exported_tables
-from coldstart.report.figures import figures
 from coldstart.report.page import render_report
+from coldstart.report.system_charts import charts_of
 from coldstart.report.tables import tables_of
 from coldstart.report.view import SystemView
-from coldstart.results import Results
+from coldstart.run_tables import RunTables
 from kt_core.storage import paths
 
 
-def report_files(results: Results) -> dict[str, bytes]:
+def report_files(results: RunTables) -> dict[str, bytes]:
     """By path."""
     views = [SystemView(results, system) for system in results.systems]
-    with drawing({name: chart.spec for name, chart in figures(views).items()}) as drawn:
+    with drawing({name: chart.spec for name, chart in charts_of(views).items()}) as drawn:
         tables = [tables_of(view) for view in views]
         files = {paths.REPORT: render_report(results, views, tables).encode()}
         if views:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from coldstart.catalog import EXPLANATION
+from coldstart.configuration.catalog import EXPLANATION
 from coldstart.report.findings import holds
-from coldstart.report.view import FINDINGS_METRIC, Figure, SystemView
+from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
 from kt_core.manifest import SystemFacts
-from kt_core.schemas import METRICS
+from kt_core.metrics import METRICS
 
 MEAN = "Mean of these skills"
 _SCOPES = {"overall": "all responses", "top_skills": "top skills"}
@@ -33,7 +33,7 @@ def _spread(rows: pd.DataFrame, index: list[str], columns: str, pattern: str = "
     cells: dict[tuple[object, ...], dict[str, str]] = {}
     for row in rows.itertuples():
         key = tuple(getattr(row, name) for name in index)
-        cells.setdefault(key, {})[getattr(row, columns)] = Figure.of(row).text(pattern)
+        cells.setdefault(key, {})[getattr(row, columns)] = Estimate.of(row).text(pattern)
     return pd.DataFrame([dict(zip(index, key, strict=True)) | found for key, found in cells.items()])
 
 
@@ -75,7 +75,9 @@ def auc_within_fold(view: SystemView) -> Table:
 
 def overall(view: SystemView) -> Table:
     spans = dict.fromkeys([*view.singles[:1], view.early, view.late, "all"])
-    rows = [{"model": model} | {_at(span): view.figure(model, span).text() for span in spans} for model in view.models]
+    rows = [
+        {"model": model} | {_at(span): view.estimate(model, span).text() for span in spans} for model in view.models
+    ]
     return Table("overall", "AUC within fold, all responses", pd.DataFrame(rows))
 
 
@@ -117,7 +119,7 @@ def gap_shares(view: SystemView) -> Table:
         rows = view.of_pair("gap_shares", model, view.reference).set_index("opportunities")
         columns.setdefault("share of responses", rows["share_of_responses"].map("{:.1%}".format))
         columns[f"share of gap: {model}"] = pd.Series(
-            [Figure.of(row).text(".0%") for row in rows.itertuples()], rows.index
+            [Estimate.of(row).text(".0%") for row in rows.itertuples()], rows.index
         )
     frame = pd.DataFrame(columns).rename_axis("opportunity").reset_index()
     return Table("gap_shares", f"Where the gap from {view.reference} in Brier score arises", frame)
@@ -225,7 +227,7 @@ def fits(view: SystemView) -> Table:
 def across_systems(views: list[SystemView]) -> Table:
     rows = [
         {"system": view.system, "model": model}
-        | {_at(span): view.figure(model, span).text() for span in (view.early, view.late)}
+        | {_at(span): view.estimate(model, span).text() for span in (view.early, view.late)}
         | {"lead is larger early": "-" if model == view.reference else holds(view, model)}
         for view in views
         for model in view.models

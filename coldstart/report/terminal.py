@@ -10,18 +10,18 @@ import pandas as pd
 from coldstart.console import show, show_table
 from coldstart.report import tables
 from coldstart.report.findings import findings
-from coldstart.report.view import FINDINGS_METRIC, Figure, SystemView
-from coldstart.results import Results
+from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
+from coldstart.run_tables import RunTables
 from kt_core.settings import Evaluation
 
 if TYPE_CHECKING:
-    from coldstart.compare import Comparison
+    from coldstart.monitoring.compare import Comparison
 
 _WIDTH = 100
 _ROWS_SHOWN = 20
 
 
-def show_results(results: Results) -> None:
+def show_results(results: RunTables) -> None:
     views = [SystemView(results, system) for system in results.systems]
     for view in views:
         if len(views) > 1:
@@ -54,8 +54,8 @@ def gate_table(gates: list[dict[str, Any]]) -> pd.DataFrame:
             "model": gate["model"],
             "where": f"{gate['skill'] or gate['scope']} at {gate['opportunities']}",
             "rule": f"{gate['metric']} {gate['rule']} {gate['limit']:g}",
-            "figure or change": Figure(
-                *(float("nan") if gate[key] is None else gate[key] for key in Figure._fields)
+            "estimate or change": Estimate(
+                *(float("nan") if gate[key] is None else gate[key] for key in Estimate._fields)
             ).text(),
             "note": gate["reason"] or "",
         }
@@ -79,7 +79,7 @@ def show_comparison(comparison: Comparison, settings: Evaluation) -> None:
     show_table(
         f"Changes over all responses, {pairing}",
         rows[["system", "model", "metric", "opportunities", "before", "after"]].assign(
-            change=[Figure.of(row).text() for row in rows.itertuples()]
+            change=[Estimate.of(row).text() for row in rows.itertuples()]
         ),
     )
     _show_drops(comparison.skills_that_dropped)

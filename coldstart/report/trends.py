@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from coldstart import console
-from coldstart.history import History
+from coldstart.monitoring.history import History
 from coldstart.report import charts
 from coldstart.report.exports import to_csv
 from coldstart.report.page import render

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from coldstart.catalog import EXPLANATION
-from coldstart.results import Results
+from coldstart.configuration.catalog import EXPLANATION
+from coldstart.run_tables import RunTables
 from kt_core.ranges import single_opportunities
 
 FINDINGS_METRIC = "auc_within_fold"
 
 
-class Figure(NamedTuple):
+class Estimate(NamedTuple):
     """A value and its 95% interval. Any of them may be NaN."""
 
     value: float = float("nan")
@@ -23,33 +24,33 @@ class Figure(NamedTuple):
 
     @property
     def has_interval(self) -> bool:
-        return self.low == self.low
+        return not math.isnan(self.low)
 
     @property
     def excludes_zero(self) -> bool:
         return self.low > 1e-12 or self.high < -1e-12
 
-    def negated(self) -> Figure:
-        return Figure(-self.value, -self.high, -self.low)
+    def negated(self) -> Estimate:
+        return Estimate(-self.value, -self.high, -self.low)
 
     def text(self, pattern: str = ".3f") -> str:
-        if self.value != self.value:
+        if math.isnan(self.value):
             return "-"
         ends = f" ({self.low:z{pattern}} to {self.high:z{pattern}})" if self.has_interval else ""
         return f"{self.value:z{pattern}}{ends}"
 
     @classmethod
-    def of(cls, row: Any) -> Figure:
+    def of(cls, row: Any) -> Estimate:
         return cls(row.value, row.low, row.high)
 
 
 class SystemView:
-    def __init__(self, results: Results, system: str) -> None:
+    def __init__(self, results: RunTables, system: str) -> None:
         self.results, self.system, self.settings = results, system, results.evaluation
         self.early, self.late = self.settings.early, self.settings.late
         self.singles = single_opportunities(self.settings.ranges())
         self.top_skills = results.top_skills(system)
-        self._lookups: dict[str, dict[tuple[str, ...], Figure]] = {}
+        self._lookups: dict[str, dict[tuple[str, ...], Estimate]] = {}
 
     @cached_property
     def explains(self) -> bool:
@@ -76,23 +77,23 @@ class SystemView:
             keep &= table[column].isin(value) if isinstance(value, list) else table[column] == value
         return table[keep]
 
-    def _lookup(self, name: str, *keys: str) -> dict[tuple[str, ...], Figure]:
+    def _lookup(self, name: str, *keys: str) -> dict[tuple[str, ...], Estimate]:
         if name not in self._lookups:
             rows = self.table(name, scope=["overall", "top_skills", "all_skills"])
             self._lookups[name] = {
-                tuple(getattr(row, key) for key in keys): Figure.of(row) for row in rows.itertuples()
+                tuple(getattr(row, key) for key in keys): Estimate.of(row) for row in rows.itertuples()
             }
         return self._lookups[name]
 
-    def figure(self, model: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Figure:
+    def estimate(self, model: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Estimate:
         lookup = self._lookup("metrics", "model", "opportunities", "scope", "metric")
-        return lookup.get((model, span, scope, metric), Figure())
+        return lookup.get((model, span, scope, metric), Estimate())
 
-    def lead(self, model: str, over: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Figure:
+    def lead(self, model: str, over: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Estimate:
         lookup = self._lookup("differences", "model", "baseline", "opportunities", "scope", "metric")
         return _either_way(lookup, model, over, span, scope, metric)
 
-    def lead_change(self, model: str, over: str, scope: str = "overall") -> Figure:
+    def lead_change(self, model: str, over: str, scope: str = "overall") -> Estimate:
         """The early lead less the late one."""
         lookup = self._lookup("lead_changes", "model", "baseline", "scope", "metric")
         return _either_way(lookup, model, over, scope, FINDINGS_METRIC)
@@ -102,9 +103,9 @@ class SystemView:
         return self.table(name, model=[model, other], baseline=[model, other], **equal)
 
     def ranking(self, span: str) -> list[str]:
-        """The models whose figure is defined, best first."""
-        values = {name: self.figure(name, span).value for name in self.models}
-        return sorted((name for name, value in values.items() if value == value), key=lambda name: -values[name])
+        """The models whose estimate is defined, best first."""
+        values = {name: self.estimate(name, span).value for name in self.models}
+        return sorted((name for name, value in values.items() if not math.isnan(value)), key=lambda name: -values[name])
 
     @cached_property
     def reference(self) -> str:
@@ -121,5 +122,5 @@ class SystemView:
         return next((name for name in self.ranking(self.early) if name != self.reference), None)
 
 
-def _either_way(lookup: dict[tuple[str, ...], Figure], model: str, over: str, *rest: str) -> Figure:
-    return lookup.get((model, over, *rest)) or lookup.get((over, model, *rest), Figure()).negated()
+def _either_way(lookup: dict[tuple[str, ...], Estimate], model: str, over: str, *rest: str) -> Estimate:
+    return lookup.get((model, over, *rest)) or lookup.get((over, model, *rest), Estimate()).negated()

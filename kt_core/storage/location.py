@@ -139,11 +139,8 @@ class Location:
             pq.write_table(table, stream)
 
 
-def table_of(frame: pd.DataFrame) -> pa.Table:
-    """With text as plain strings and NaN as null, so that every reader sees the same table."""
+def table_of(frame: pd.DataFrame, schema: pa.Schema) -> pa.Table:
+    """The frame must have exactly the schema's columns. NaN becomes null."""
     table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-    is_text = (pa.types.is_dictionary, pa.types.is_large_string, pa.types.is_null)
-    fields = [
-        field.with_type(pa.string()) if any(test(field.type) for test in is_text) else field for field in table.schema
-    ]
-    return table.cast(pa.schema(fields))
+    in_order = [*schema.names, *(name for name in table.column_names if name not in schema.names)]
+    return table.select(in_order).cast(schema)

@@ -24,6 +24,7 @@ from kt_core.manifest import (
     StoredFile,
     count_rows,
 )
+from kt_core.schemas import PREDICTIONS, with_extra_columns
 from kt_core.settings import Reading
 from kt_core.storage import paths
 from kt_core.storage.location import Location
@@ -183,4 +184,5 @@ def parameters(table: pa.Table, fits: dict[str, Fit]) -> pa.Table:
 
 def predictions(table: pa.Table) -> pa.Table:
     """There was no `skill_seen`. A row got the fallback exactly where that would have been false."""
-    return table.add_column(table.column_names.index("item_seen") + 1, "skill_seen", pc.invert(table["fallback"]))
+    columns = {name: table[name] for name in table.column_names}
+    return with_extra_columns(PREDICTIONS, columns | {"skill_seen": pc.invert(table["fallback"])})

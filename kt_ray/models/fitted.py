@@ -51,6 +51,10 @@ class Fitted:
         return made
 
 
+# By (skill, fold). The skill is None for a whole-log model.
+Fits = dict[tuple[str | None, int], Fitted]
+
+
 def fit(model: Model, train: Histories, rng: np.random.Generator) -> Fitted:
     """Even the lists of names come from the training students alone: their length shapes a network."""
     train = train.compact()

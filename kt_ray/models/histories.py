@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from kt_core.kernel import kernel
+from kt_core.jit.kernel import kernel
+from kt_core.keys import pair_key
 
 UNKNOWN = -1
 
@@ -28,6 +29,10 @@ class Histories:
     correct: NDArray[np.int8]
     skills: NDArray[np.object_]
     items: NDArray[np.object_]
+
+    def __repr__(self) -> str:
+        names = f"{self.skills.size:,} skills, {self.items.size:,} items"
+        return f"Histories({self.n_students:,} students, {self.n_rows:,} rows, {names})"
 
     @property
     def n_rows(self) -> int:
@@ -70,7 +75,7 @@ class Histories:
 
     def by_skill(self) -> tuple[Histories, NDArray[np.int64]]:
         """Each student's rows on each skill as a history of its own, and where its rows came from."""
-        owner = self.student() << 32 | self.skill
+        owner = pair_key(self.student(), self.skill)
         rows = np.argsort(owner, kind="stable")
         return self._take(rows, np.append(np.flatnonzero(np.diff(owner[rows], prepend=-1)), rows.size)), rows
 

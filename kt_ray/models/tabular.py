@@ -1,12 +1,17 @@
-"""From a table of responses to `Histories`."""
+"""From a table of responses to `Histories`, and to a prediction for each of its rows."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from kt_core.keys import pair_key
+from kt_ray.models.base import Model
+from kt_ray.models.fitted import Fits, fitting_units
 from kt_ray.models.histories import UNKNOWN, Histories
 
 
@@ -20,9 +25,9 @@ def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, N
     student, _ = _codes(responses["student"])
     skill, skills = _codes(responses["skill"])
     position = responses["position"].to_numpy().astype(np.int32)
-    owner = (skill.astype(np.int64) << 32 | student) if per_skill else student
+    owner = pair_key(skill, student) if per_skill else student
     # The narrower the type, the quicker NumPy sorts it.
-    keys = (student.astype(np.int64) << 32 | position, skill.astype(np.min_scalar_type(skills.size)))
+    keys = (pair_key(student, position), skill.astype(np.min_scalar_type(skills.size)))
     rows = np.lexsort(keys if per_skill else keys[::-1])
     absent = pa.chunked_array([pa.nulls(len(responses))])
     present = responses.column_names
@@ -39,6 +44,30 @@ def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, N
         items=items,
     )
     return histories, rows
+
+
+class Predicted(NamedTuple):
+    p: NDArray[np.float64]
+    p_mastered: NDArray[np.float64]  # NaN where the model has no such state.
+    fallback: NDArray[np.bool_]
+
+
+def predict_responses(model: Model, fits: Fits, fallback_rates: NDArray[np.float64], responses: pa.Table) -> Predicted:
+    """Each student gets the fit of their own fold. A skill that it never met gets the (fold, opportunity) rate."""
+    histories, rows = sorted_histories(responses, model.per_skill)
+    folds = responses["fold"].to_numpy()
+    fold_of = folds[rows[histories.offsets[:-1]]]
+    present = np.unique(fold_of).tolist()
+    p, mastered = np.full((2, len(responses)), np.nan)
+    for skill, students in fitting_units(histories, model):
+        for fold in present:
+            held_out = students[fold_of[students] == fold]
+            if held_out.size and (skill, fold) in fits:
+                fits[skill, fold].predict_into(p, mastered, histories, held_out, rows)
+    fallback = np.isnan(p)
+    opportunity = np.minimum(responses["opportunity"].to_numpy()[fallback], fallback_rates.shape[1])
+    p[fallback] = fallback_rates[folds[fallback], opportunity - 1]
+    return Predicted(p, mastered, fallback)
 
 
 def _codes(column: pa.ChunkedArray) -> tuple[NDArray[np.int32], NDArray[np.object_]]:

@@ -1,0 +1,138 @@
+"""One model on one pandas frame, with no Spark or Ray. The frame goes through the same prepare stage as a run's log."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from coldstart.configuration.gathering import settle
+from coldstart.configuration.registry import build_model
+from coldstart.frames import as_file
+from kt_core.errors import InputError, SettingsError
+from kt_core.settings import DEFAULT_SYSTEM, Reading
+from kt_core.training_sample import fallback_rates
+from kt_ray.models import fitted
+from kt_ray.models.base import Model
+from kt_ray.models.tabular import predict_responses, sorted_histories
+from kt_spark.arrays import plain
+from kt_spark.engine.in_process import InProcessEngine
+from kt_spark.logs.recognise import open_source
+from kt_spark.prepare.examine import Examined, examine
+from kt_spark.study import Study
+
+# Each row's number is carried through prepare as a logged prediction would be, to find its way back to the frame.
+_FRAME_ROW = "coldstart frame row"
+# There are no folds here: every student is in this one.
+_FOLD = 0
+_MOST_SECONDS = 1e11
+
+
+@dataclass(frozen=True, repr=False)
+class FittedModel:
+    """What `coldstart.fit` returns."""
+
+    model: Model
+    # The training frame's rows: how many were read and kept, and how many were dropped for each reason.
+    rows: dict[str, Any]
+    _fits: fitted.Fits
+    _fallback: np.ndarray
+    # How the training frame was read. Any other is read in the same way.
+    _reading: Reading
+    _study: Study
+
+    def __repr__(self) -> str:
+        return f"FittedModel({self.model!r}, fitted to {self.rows['kept']:,} responses)"
+
+    @property
+    def parameters(self) -> pd.DataFrame:
+        """The single numbers that the model learned, with a row for each skill."""
+        numbers = {
+            skill: {name: float(value) for name, value in one.weights.items() if not value.ndim}
+            for (skill, _), one in self._fits.items()
+        }
+        return pd.DataFrame.from_dict(numbers, orient="index").rename_axis("skill")
+
+    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """`p`, `p_mastered` and `fallback` for each row, from that student's earlier rows, under the frame's index.
+
+        A row with several skills gets their mean. A row that is no response, such as one with no skill, gets NaN.
+        """
+        prepared = _prepare(frame, self._reading, self._study)
+        made = self._predict(prepared.responses)
+        if prepared.log.accounts[DEFAULT_SYSTEM].dropped["retry"]:
+            # A run does not score these, but the caller has asked about every row.
+            keeping = self._reading.model_copy(update={"retries": "keep"})
+            with_retries = _prepare(frame, keeping, replace(self._study, retries_dropped=frozenset()))
+            made = made.combine_first(self._predict(with_retries.responses))
+        made = made.reindex(range(len(frame))).set_axis(frame.index)
+        return made.assign(fallback=made["fallback"] > 0)
+
+    def _predict(self, responses: pa.Table) -> pd.DataFrame:
+        """By the number of the row in the frame."""
+        predicted = predict_responses(self.model, self._fits, self._fallback, responses)
+        return pd.DataFrame(predicted._asdict()).groupby(responses[_FRAME_ROW].to_numpy().astype(np.int64)).mean()
+
+
+def fit(one: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any) -> FittedModel:
+    """Fit a model to every student of a frame. It is you who keeps test students out of it.
+
+    >>> fitted = coldstart.fit("bkt", training_frame, columns={"student": "user"})
+    >>> fitted.predict(test_frame)
+
+    The frame is read as `coldstart.run` would read it, and `settings` are those for reading a log.
+    """
+    model = build_model(one, {}) if isinstance(one, str) else one
+    reading = _reading_of(frame, settings)
+    # As with saved models, there is no cross-validation whose folds would have to be checked.
+    study = Study(frozen=True, logged={_FRAME_ROW: _FRAME_ROW})
+    log, responses = _prepare(frame, reading, study)
+    histories, _ = sorted_histories(responses, model.per_skill)
+    fits = {
+        (skill, _FOLD): fitted.fit(model, histories.select(students), np.random.default_rng(seed))
+        for skill, students in fitted.fitting_units(histories, model)
+    }
+    census, reader = log.census(), log.source.reader
+    as_training = replace(
+        study,
+        retries_dropped=log.retries_dropped,
+        guesses_item="item" in reader.layout.columns,
+        skill_separators={DEFAULT_SYSTEM: str(reader.reading.skill_separator)},
+        saved_skills=census["skill"].unique().tolist(),
+    )
+    rows = log.accounts[DEFAULT_SYSTEM].describe()["rows"]
+    return FittedModel(model, rows, fits, fallback_rates(census.assign(fold=_FOLD), 1), reading, as_training)
+
+
+def _reading_of(frame: pd.DataFrame, settings: dict[str, Any]) -> Reading:
+    if others := settings.keys() - Reading.model_fields.keys():
+        raise SettingsError(f"{min(others)} is not a setting for reading a log. A model's go to coldstart.model.")
+    reading = settle(settings | {"logs": "frame"}).readings()[DEFAULT_SYSTEM]
+    if reading.multi_skill == "joint" or reading.columns.system or reading.columns.fold:
+        raise SettingsError("coldstart.fit takes no systems, folds or joint skills. Use coldstart.run for those.")
+    times = frame.get("timestamp")
+    if reading.time_unit is None and times is not None and times.dtype.kind in "iuf" and times.max() < _MOST_SECONDS:
+        return reading.model_copy(update={"time_unit": "s"})  # In a frame, a date would be a datetime.
+    return reading
+
+
+class _Prepared(NamedTuple):
+    log: Examined
+    responses: pa.Table
+
+
+def _prepare(frame: pd.DataFrame, reading: Reading, study: Study) -> _Prepared:
+    with as_file(frame.assign(**{_FRAME_ROW: np.arange(len(frame))})) as path:
+        try:
+            source = open_source(reading.model_copy(update={"logs": [path]}), study, None, InProcessEngine)
+            log = examine(InProcessEngine(), DEFAULT_SYSTEM, source, study)
+            if log.objections:
+                raise InputError("\n".join(log.objections))
+        except InputError as error:
+            raise InputError(str(error).replace(path, "the frame").replace(f", {_FRAME_ROW!r}", "")) from None
+    responses = plain(pa.concat_tables(log.responses().collect()))
+    in_one_fold = pa.array(np.full(len(responses), _FOLD))
+    return _Prepared(log, responses.drop_columns("fold").append_column("fold", in_one_fold))

@@ -1,0 +1,97 @@
+"""The run whose saved models another run scores with, and what it binds that run to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from coldstart.configuration.gathering import settle, without_logs
+from coldstart.monitoring.known_students import KnownStudents
+from kt_core.errors import RunFolderError, SettingsError, suggest
+from kt_core.manifest import Manifest, PrepareStage, SystemFacts
+from kt_core.settings import Reading, Settings
+from kt_core.storage import paths
+from kt_core.storage.run_folder import RunFolder
+from kt_ray.tasks.plan import SavedFit
+
+_INHERITED = (*Reading.model_fields, "systems", "folds", "seed")
+
+
+@dataclass(frozen=True)
+class SourceRun:
+    folder: RunFolder
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str) -> SourceRun:
+        folder = RunFolder.of(path)
+        source = cls(folder, folder.read_manifest())
+        if not source.models:
+            own_source = source.manifest.settings.get("models_from")
+            advice = f"Its models are in {own_source}: use that." if own_source else "Run its command to the end."
+            raise RunFolderError(f"{folder} has no saved models. {advice}")
+        return source
+
+    @property
+    def prepared(self) -> PrepareStage:
+        assert self.manifest.stages.prepare is not None
+        return self.manifest.stages.prepare
+
+    @property
+    def models(self) -> list[str]:
+        return [name for name, fit in self.manifest.fits.items() if fit.kind == "fitted"]
+
+    @property
+    def systems(self) -> dict[str, SystemFacts]:
+        """Those that had responses to learn from."""
+        return {name: facts for name, facts in self.manifest.systems.items() if facts.rows.kept}
+
+    @cached_property
+    def students(self) -> KnownStudents:
+        return KnownStudents(self.folder, self.manifest)
+
+    def saved_fit(self, model: str) -> SavedFit:
+        """Once all its files are known to be whole."""
+        if model not in self.models:
+            raise SettingsError(f"{self.folder} has no saved model {model!r}. {suggest(model, self.models)}")
+        fit = self.manifest.fits[model]
+        self.folder.check([*fit.saved_models(), *self.prepared.within(paths.MODELS)])
+        return SavedFit(self.folder, fit)
+
+    def bind(self, settings: Settings) -> Settings:
+        """The source's rule for folds, and its way of reading logs wherever the user has not said another."""
+        stored = self.manifest.settings
+        for name in ("folds", "seed"):
+            if name in settings.model_fields_set and getattr(settings, name) != stored[name]:
+                raise SettingsError(
+                    f"{name} is {getattr(settings, name)}, but the models in {self.folder} were fitted with "
+                    f"{stored[name]}. Students would meet models trained on them. Leave {name} unset."
+                )
+        inherited = without_logs({name: stored[name] for name in _INHERITED if name in stored})
+        for name, log in self.manifest.inputs.items():
+            # Version 1 read some formats as Latin-1 unasked, and its models know the names as it read them.
+            if log.rules["encoding"] != "utf-8" and "encoding" not in settings.model_fields_set:
+                inherited["systems"].setdefault(name, {"logs": []})["encoding"] = log.rules["encoding"]
+        return settle(settings.model_dump(exclude_unset=True), inherited)
+
+    def check_log(self, system: str, has_fold_column: bool) -> None:
+        systems = self.systems
+        if system not in systems:
+            raise SettingsError(
+                f"{self.folder} has no models for a system {system!r}. Name the log as NAME=LOG. "
+                + suggest(system, systems)
+            )
+        if has_fold_column != ("fold" in self.manifest.inputs[systems[system].input].columns):
+            raise SettingsError(f"columns.fold must be as it was in {self.folder}, or students change folds.")
+
+    def check_trained_before(self, until: datetime | None) -> None:
+        if until is None:
+            return
+        for system, facts in self.systems.items():
+            if facts.latest is None or datetime.fromisoformat(facts.latest) >= until:
+                trained = f"responses up to {facts.latest}" if facts.latest else "responses with no times"
+                raise SettingsError(
+                    f"The models of system {system!r} in {self.folder} were trained on {trained}, which may be "
+                    f"past until ({until.isoformat()}). Use models from a run with an earlier --until."
+                )

@@ -1,0 +1,1 @@
+"""The commands that make no run folder: inspect, simulate, mastery and examples."""

@@ -1,0 +1,12 @@
+"""The names that a user's own columns may not take. They stand apart from `schemas`, since Arrow is slow to import."""
+
+# The column of `responses` that holds, as bits, the folds whose training samples have the row.
+TRAINS_FOLDS = "trains_folds"
+# The prefix of a column of `responses` that holds predictions logged with the answers.
+LOGGED = "logged_p_"
+RESERVED = frozenset(
+    (
+        *("system", "student", "response_id", "position", "timestamp", "item", "skill", "opportunity", "correct"),
+        *("fold", "item_seen", "skill_seen", "scored", TRAINS_FOLDS, "model", "p", "p_mastered", "fallback"),
+    )
+)

@@ -1,0 +1,1 @@
+"""Compiling functions with numba, and the small pieces that several kernels are built from."""

@@ -1,0 +1,1 @@
+"""Gradient-boosted trees. `model` fits them, on the `features` of each question and each student's `history`."""

@@ -1,0 +1,68 @@
+"""Gradient-boosted trees on features from one causal pass: our model for first attempts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+
+from kt_ray.models.base import Model, Prediction, Weights, require_positive, sigmoid
+from kt_ray.models.histories import Histories
+
+# Training students are dealt into this many parts. Each part's features use only the others' answers.
+_PARTS = 8
+
+
+@dataclass(frozen=True)
+class Boost(Model):
+    """The trees correct an Elo prediction. A small log gets fewer than `trees`, by its size alone."""
+
+    trees: int = 300
+    learning_rate: float = 0.08
+    leaves: int = 40
+    min_rows_in_leaf: int = 300
+    feature_share: float = 0.25
+    ridge: float = 30.0
+
+    def __post_init__(self) -> None:
+        if find_spec("lightgbm") is None:
+            raise ValueError("it needs LightGBM: pip install 'kt-coldstart[boost]'")
+        require_positive(self, "trees", "learning_rate", "min_rows_in_leaf")
+        if self.leaves < 2 or not 0 < self.feature_share <= 1 or self.ridge < 0:
+            raise ValueError("leaves must be at least 2, feature_share above 0 and at most 1, and ridge at least 0")
+
+    def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
+        import lightgbm
+
+        from kt_ray.models.boost import features as boost_features
+
+        part = rng.permutation(train.n_students) % _PARTS
+        tables, features = boost_features.learn(train, part, _PARTS)
+        options = {
+            "objective": "binary",
+            "learning_rate": self.learning_rate,
+            "num_leaves": self.leaves,
+            "min_data_in_leaf": min(self.min_rows_in_leaf, 1 + train.n_rows // 50),
+            "feature_fraction": self.feature_share,
+            "lambda_l2": self.ridge,
+            "max_bin": 63,
+            "bin_construct_sample_cnt": 50_000,
+            "num_threads": 1,  # Ray gives a fit one core.
+            "force_col_wise": True,
+            "deterministic": True,
+            "seed": int(rng.integers(2**31)),
+            "verbose": -1,
+        }
+        rows = lightgbm.Dataset(features, train.correct, init_score=features[:, 0])
+        trees = lightgbm.train(options, rows, min(self.trees, 10 + int(np.sqrt(train.n_rows) / 2)))
+        return tables | {"trees": np.frombuffer(trees.model_to_string().encode(), np.uint8)}
+
+    def predict(self, weights: Weights, data: Histories) -> Prediction:
+        import lightgbm
+
+        from kt_ray.models.boost import features as boost_features
+
+        features = boost_features.features(weights, data)
+        trees = lightgbm.Booster(model_str=weights["trees"].tobytes().decode())
+        return Prediction(sigmoid(features[:, 0] + trees.predict(features, raw_score=True, num_threads=1)))

@@ -1,0 +1,37 @@
+"""How a neural model is to be trained: the settings that they all share, and the network that each supplies."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from kt_ray.models.base import Model, require_positive
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Recipe(Model):
+    uses_gpu: ClassVar[bool] = True
+    # True if the network pads a batch to its longest history. Batches are then made of like lengths.
+    pads: ClassVar[bool] = False
+
+    # `sgd` is the recipe of the DKVMN paper: momentum, a clipped gradient and a decaying rate.
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: float = 0.005
+    epochs: int = 100
+    patience: int = 3  # Epochs without a better validation AUC before training stops.
+    batch_size: int = 32
+    chunk: int = 200  # Training cuts histories to this length. Prediction uses them whole.
+    validation_share: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_positive(self, "learning_rate", "epochs", "patience", "batch_size", "chunk")
+        if not 0 < self.validation_share < 1:
+            raise ValueError("validation_share must lie between 0 and 1")
+
+    @abstractmethod
+    def network(self, n_skills: int, n_items: int) -> nn.Module:
+        """A new module that maps `Histories` to one logit per row."""

@@ -1,0 +1,15 @@
+"""The evaluate stage: `predictions` in, the tables of results out.
+
+A unit is a set of responses, such as one skill's. A stratum is a unit within a range of opportunities. An estimate is
+one metric of one model, on a stratum or on a mean of strata. `result_tables` is the entry point, and `between_runs` is
+its counterpart for comparing two runs. Both choose their estimates in `reported`, and `estimator` drives the steps:
+
+    1. units        find the units, and sample the predictions
+    2. line_up      shuffle by student, to put the models' predictions side by side; `summaries` are counted here
+    3. buckets      shuffle into slices of predictions that are small enough to sort
+    4. rank         sort each slice, which gives every estimate's value
+    5. influences   shuffle by student again, and sum how far each student moves each estimate
+    6. estimates    values and standard errors; `intervals` turns them into 95% intervals
+
+`claims` then says what the differences between models allow one to conclude. `metrics` has the formulas.
+"""

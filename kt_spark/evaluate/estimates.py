@@ -1,0 +1,115 @@
+"""Estimates for strata, and those derived from them: means over strata, and differences of means.
+
+In: the strata's values, the sums of influences, and `members`, which lists the strata behind each derived estimate.
+Out: `Estimates`, with standard errors, and with what speaks against giving an interval.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from kt_spark.evaluate.intervals import MAX_SHARE_OF_SMALL_STRATA, MIN_EACH_ANSWER, MIN_STUDENTS, SMALL_STRATUM
+from kt_spark.evaluate.metrics import AUC, AUC_WITHIN_FOLD, N_METRICS
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Row unit * n_ranges + range is a stratum. The derived estimates follow the strata."""
+
+    n_strata: int
+    value: Array  # (row, model, metric); NaN where undefined.
+    products: Array  # (row, pair of models, metric): the sum over students of the product of influences.
+    responses: Array
+    students: Array
+    few_students: Array
+    few_of_one_answer: Array
+    rests_on_small_strata: Array  # (row, metric)
+
+    def of_model(self, rows: Array, model: int, baseline: int | None = None) -> tuple[Array, Array]:
+        """Values and standard errors (row, metric) of a model, or of its lead over an earlier one."""
+
+        def product(i: int, j: int) -> Array:
+            return self.products[rows, i * (i + 1) // 2 + j]
+
+        value, variance = self.value[rows, model], product(model, model)
+        if baseline is not None:
+            value = value - self.value[rows, baseline]
+            variance = variance + product(baseline, baseline) - 2 * product(model, baseline)
+        n = self.students[rows, None]
+        return value, np.sqrt(np.maximum(variance, 0) * n / np.maximum(n - 1, 1))
+
+
+def _sum_by_side(members: pd.DataFrame, values: Array) -> Array:
+    """(derived, side, ...): the sum of `values` (member, ...) on each derived estimate's plus and minus side."""
+    total = np.zeros((members["derived"].max() + 1 if len(members) else 0, 2, *values.shape[1:]))
+    np.add.at(total, _side(members), values)
+    return total
+
+
+def _side(members: pd.DataFrame) -> tuple[Array, Array]:
+    return members["derived"].to_numpy(np.int64), (members["sign"] < 0).to_numpy(np.int64)
+
+
+def _is_defined(value: Array, members: pd.DataFrame) -> Array:
+    """(member, metric). Whether a metric is defined depends on the answers alone, so any model shows it."""
+    own, partner = (value[members[name].to_numpy(np.int64), 0] for name in ("stratum", "partner"))
+    return np.asarray(~np.isnan(own) & ~np.isnan(partner))
+
+
+def derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
+    """The derived values (derived, model, metric), and each member's weight in its estimate (member, metric)."""
+    own = value[members["stratum"].to_numpy(np.int64)]
+    defined = _is_defined(value, members)
+    n_defined = _sum_by_side(members, defined)
+    weights = members["sign"].to_numpy()[:, None] * defined / np.maximum(n_defined[_side(members)], 1)
+    derived = _sum_by_side(members, weights[:, None] * np.nan_to_num(own)).sum(axis=1)
+    has_side = _sum_by_side(members, np.ones((len(members), 1))) > 0
+    undefined = (has_side & (n_defined == 0)).any(axis=1)
+    return np.where(undefined[:, None], np.nan, derived), np.ascontiguousarray(weights, dtype=np.float64)
+
+
+def conclude(value: Array, products: Array, students: Array, answers: Array, members: pd.DataFrame) -> Estimates:
+    """`answers` is (stratum, wrong or right). A derived estimate is thin if either of its sides is."""
+    n_strata = len(answers)
+    stratum = members["stratum"].to_numpy(np.int64)
+    has_side = _sum_by_side(members, np.ones(len(members))) > 0
+    side_answers = _sum_by_side(members, answers[stratum])
+    few_students = students < MIN_STUDENTS
+    few_students[n_strata:] |= (has_side & (_sum_by_side(members, students[stratum]) < MIN_STUDENTS)).any(axis=1)
+    few_in_derived = (has_side & (side_answers.min(axis=2, initial=np.inf) < MIN_EACH_ANSWER)).any(axis=1)
+    return Estimates(
+        n_strata,
+        value,
+        products,
+        np.concatenate([answers.sum(axis=1), side_answers.sum(axis=(1, 2))]).astype(np.int64),
+        students,
+        few_students,
+        np.concatenate([answers.min(axis=1) < MIN_EACH_ANSWER, few_in_derived]),
+        _rests_on_small_strata(value, students, answers, members),
+    )
+
+
+def _rests_on_small_strata(value: Array, students: Array, answers: Array, members: pd.DataFrame) -> Array:
+    """(row, metric): whether too much of a mean's variance comes from strata too small to show their own.
+
+    A skill with three students weighs as much in a mean over skills as any other, and its influences miss much of
+    its variance. A stratum's variance is taken to be as one over its size, which for AUC is that of its rarer answer.
+    """
+    members = members[members.groupby(["derived", "sign"])["stratum"].transform("size") > 1]
+    stratum = members["stratum"].to_numpy(np.int64)
+    size = np.repeat(students[stratum, None], N_METRICS, axis=1).astype(np.float64)
+    for auc in (AUC, AUC_WITHIN_FOLD):
+        size[:, auc] = np.minimum(students[stratum], answers[stratum].min(axis=1))
+    variance = np.where(_is_defined(value, members), 1 / np.maximum(size, 1), 0)
+    of_small = _sum_by_side(members, np.where(size < SMALL_STRATUM, variance, 0))
+    found = (of_small > MAX_SHARE_OF_SMALL_STRATA * _sum_by_side(members, variance)).any(axis=1)
+    rests = np.zeros((len(value), N_METRICS), np.bool_)
+    rests[len(answers) : len(answers) + len(of_small)] = found
+    return rests

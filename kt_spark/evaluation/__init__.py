@@ -1,1 +1,0 @@
-"""Metrics with intervals, from the `predictions` table alone."""

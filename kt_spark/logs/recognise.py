@@ -1,0 +1,207 @@
+"""Working out, on the driver and from a header alone, how a log is to be read. In: its settings. Out: a `Source`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from fnmatch import fnmatch
+from itertools import islice
+from typing import Any
+
+from kt_core.errors import InputError, SettingsError, suggest
+from kt_core.settings import Reading
+from kt_core.storage.location import Location
+from kt_spark.logs.decode import Decoder, header_of
+from kt_spark.logs.files.archives import unpacked
+from kt_spark.logs.files.container import Container, Share
+from kt_spark.logs.files.headers import places_of
+from kt_spark.logs.files.kinds import open_container
+from kt_spark.logs.files.listing import Listing, LogFile, Snapshot, fingerprint, list_files
+from kt_spark.logs.files.streams import explained
+from kt_spark.logs.formats.declarations import FORMATS, PLAIN, PLAIN_DEFAULTS, SKILLS_TABLE, SideTable
+from kt_spark.logs.formats.layout import (
+    FILE_NAME,
+    ROW_NUMBER,
+    ColumnSearch,
+    Layout,
+    match,
+    match_side_table,
+    match_skills_table,
+    skill_models,
+)
+from kt_spark.logs.source import Reader, Source
+from kt_spark.logs.values.dates import Clock
+from kt_spark.study import Study
+
+_CATALOG = ("table:", "sql:")
+_FILES_TRIED = 20
+
+
+def open_source(
+    reading: Reading, study: Study, run_folder: Location | None, start_spark: Callable[[], object]
+) -> Source:
+    """Spark is started only for a table of its catalog."""
+    named = reading.columns.model_dump(exclude_none=True) | study.extra_columns()
+    has_skills_table = SKILLS_TABLE in reading.side_tables
+    search = ColumnSearch(named, reading.format, reading.skill_model, has_skills_table, study.guesses_item)
+    if any(log.startswith(_CATALOG) for log in reading.logs):
+        start_spark()
+        return _catalog_source(reading, study, search)
+    listing = list_files(reading.logs, run_folder)
+    stated_sides = {str(Location.of(path)) for path in reading.side_tables.values()}
+    stored = [file for file in listing.files if str(file.location) not in stated_sides] or listing.files
+    files, skipped = unpacked(Listing(stored, listing.skipped), search.count_known, reading.sheets)
+
+    def is_side(file: LogFile, tables: list[SideTable]) -> bool:
+        return any(fnmatch(file.name.lower(), table.file_pattern) for table in tables)
+
+    all_side_tables = [table for format in FORMATS for table in format.side_tables]
+    candidates = [file for file in files if not is_side(file, all_side_tables)] or files
+    first, container, layout = _first_layout(candidates, search, reading)
+    own = list(layout.format.side_tables)
+    log_files = [file for file in files if file is first or not (own and is_side(file, own))]
+    reader = _reader(reading, study, search, layout, first.location, files)
+    used = {file.location.path for file in log_files}
+    stored = [file for file in stored if file.location.path in used]
+    snapshot = Snapshot.of([*stored, *(file.stored_file for file, _ in reader.side_tables.values())])
+    description = _describe(reader) | {
+        "files": len(log_files),
+        "bytes": sum(file.size for file in stored),
+        "skipped_files": skipped,
+        "skill_models": list(skill_models(container.header)),
+        "fingerprint": snapshot.fingerprint,
+    }
+    rough_rows = sum(file.rough_rows for file in log_files)
+    return Source(reader, log_files, None, description, rough_rows, snapshot, container.row_word)
+
+
+def _first_layout(files: list[LogFile], search: ColumnSearch, reading: Reading) -> tuple[LogFile, Container, Layout]:
+    """Of the first file that has the log's columns. Others that lack them are dealt with as they are read."""
+    opened = ((file, _open(file, search, reading)) for file in files)
+    errors = []
+    for file, container in islice(((file, one) for file, one in opened if one.header), _FILES_TRIED):
+        try:
+            return file, container, match(str(file), header_of(container, file), container.example, search)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0] if errors else InputError(f"{', '.join(reading.logs)} is empty. Export it again.")
+
+
+def open_table(snapshot: Snapshot, columns: dict[str, str], optional: tuple[str, ...]) -> Source:
+    """Any table that is not a log, with these roles and those of `optional` that it has."""
+    reading, search = Reading(), ColumnSearch(columns)
+    files = unpacked(Listing(snapshot.files, []), search.count_known).files
+    header = _open(files[0], search, reading).header
+    present = {name: name for name in optional if places_of(name, header)}
+    roles = match_side_table(str(files[0]), header, columns | present)
+    rough_rows = sum(file.rough_rows for file in files)
+    return Source(Reader(reading, Layout(PLAIN, roles), Decoder(search, roles)), files, None, {}, rough_rows, snapshot)
+
+
+def _open(file: LogFile, search: ColumnSearch, reading: Reading) -> Container:
+    with explained(file):
+        container = open_container(file, Share(), search.count_known, reading.encoding or "utf-8")
+        _ = container.header  # JSON is parsed only now, and may fail.
+    return container
+
+
+def _describe(reader: Reader) -> dict[str, Any]:
+    sides = {name: str(file) for name, (file, _) in reader.side_tables.items()}
+    return reader.layout.describe() | {"logs": reader.reading.logs, "side_tables": sides}
+
+
+def _reader(
+    reading: Reading, study: Study, search: ColumnSearch, layout: Layout, near: Location | None, files: list[LogFile]
+) -> Reader:
+    defaults = {**PLAIN_DEFAULTS, **layout.format.defaults}
+    filled = reading.model_copy(update={key: value for key, value in defaults.items() if getattr(reading, key) is None})
+    decoder = Decoder(
+        search,
+        layout.columns,
+        layout,
+        str(filled.encoding),
+        Clock(filled.time_zone, filled.time_unit, bool(filled.day_first), bool(filled.year_first)),
+        tuple(filled.missing_values),
+        loose_ids=filled.ids == "loose",
+        keeps_ids_as_written=study.keeps_ids_as_written,
+    )
+    tables = {table.name: table for table in layout.format.side_tables}
+    if unknown := reading.side_tables.keys() - {SKILLS_TABLE, *tables}:
+        choices = suggest(min(unknown), [SKILLS_TABLE, *tables])
+        raise SettingsError(f"side_tables: the {layout.format.name} format has no table {min(unknown)!r}. {choices}")
+    side_tables = {}
+    for name, table in tables.items():
+        if _is_needed(table, reading, layout):
+            file = _find_side_table(table, reading, search, near, files)
+            columns = match_side_table(str(file), _open(file, search, reading).header, table.columns)
+            side_tables[name] = file, replace(decoder, columns=columns, layout=None)
+    if search.has_skills_table:
+        file = _stated_table(SKILLS_TABLE, reading, search)
+        columns = match_skills_table(str(file), _open(file, search, reading).header, {**layout.columns, **search.named})
+        side_tables[SKILLS_TABLE] = file, replace(decoder, columns=columns, layout=None)
+    is_separator_open = reading.skill_separator is None and layout.format.may_join_skills_otherwise
+    return Reader(
+        filled, layout, decoder, side_tables, has_row_order=near is not None, is_separator_open=is_separator_open
+    )
+
+
+def _is_needed(table: SideTable, reading: Reading, layout: Layout) -> bool:
+    if table.gives in layout.columns:
+        return False
+    if table.gives == "timestamp":
+        return "order" not in layout.columns or table.name in reading.side_tables
+    return SKILLS_TABLE not in reading.side_tables or "right_answer" in table.columns
+
+
+def _stated_table(name: str, reading: Reading, search: ColumnSearch) -> LogFile:
+    path = reading.side_tables[name]
+    files = unpacked(list_files([path]), search.count_known).files
+    if len(files) > 1:
+        raise InputError(f"side_tables.{name}: {path} holds {len(files)} files. Name one.")
+    return files[0]
+
+
+def _find_side_table(
+    table: SideTable, reading: Reading, search: ColumnSearch, near: Location | None, files: list[LogFile]
+) -> LogFile:
+    """As stated; or among the log's files; or beside them; or where the publishers put it."""
+    if table.name in reading.side_tables:
+        return _stated_table(table.name, reading, search)
+
+    def places() -> Iterator[list[LogFile]]:
+        yield files
+        if near is not None:
+            for folder in (near.parent, near.parent.parent / "contents", near.parent.parent / "metadata"):
+                yield [LogFile.of(folder, entry) for entry in folder.entries() if entry.is_file]
+
+    found: list[LogFile] = []
+    for place in places():
+        if found := [file for file in place if fnmatch(file.name.lower(), table.file_pattern)]:
+            break
+    if len(found) == 1:
+        return found[0]
+    state = f"{len(found)} files match it" if found else "none is beside the log"
+    advice = f"Name it with --set side_tables.{table.name}=FILE."
+    if table.gives == "timestamp":
+        advice += f" If the rows are in order already, --set columns.order={ROW_NUMBER}."
+    raise InputError(
+        f"{reading.logs[0]} has no {table.gives} without its {table.name} table ({table.file_pattern}, with "
+        f"{', '.join(map(str, table.columns.values()))}), and {state}. {advice}"
+    )
+
+
+def _catalog_source(reading: Reading, study: Study, search: ColumnSearch) -> Source:
+    from kt_spark.engine.catalog import CatalogTable  # Spark SQL is slow to import, and files do not need it.
+
+    if len(reading.logs) > 1:
+        raise InputError("A table or query must be its system's only log. Combine them in one sql: query.")
+    (log,) = reading.logs
+    table = CatalogTable.open(log)
+    layout = match(log, table.header, (), search)
+    if {FILE_NAME, ROW_NUMBER} & {*layout.columns.values()}:
+        raise InputError(f"{log} has no files or row numbers. Use columns of its own for the student and order.")
+    table = table.by_role({role: places_of(name, table.header)[0] for role, name in layout.columns.items()})
+    rows, digest = table.count_and_digest()
+    reader = _reader(reading, study, search, layout, None, [])
+    sides = fingerprint([file.stored_file for file, _ in reader.side_tables.values()])
+    return Source(reader, [], table, _describe(reader) | {"fingerprint": f"{rows}:{digest}:{sides}"}, rows, None)

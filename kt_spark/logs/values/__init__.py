@@ -1,0 +1,1 @@
+"""What one cell means: the spellings of ids, skills, outcomes and times."""

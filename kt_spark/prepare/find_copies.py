@@ -1,0 +1,82 @@
+"""Finding an answer that was written once per skill, in a log that has no ids to merge its rows by.
+
+Such a copy would leak: a model would see the answer just before it predicts it. A pattern is a way for one response to
+follow another, such as "the same item under another skill". In: responses. Out: how often each pattern repeats the
+answer before, and from the whole log's counts, the patterns that nearly always do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kt_spark.arrays import Mask, codes, places, run_starts
+from kt_spark.prepare.evidence.account import Account
+from kt_spark.prepare.merge_responses import Responses
+
+KEY = ["system", "pattern"]
+_REPEAT = "the same item and skill"
+_COUNTS = ["pairs", "both_right", "both_wrong"]
+
+
+def patterns(responses: Responses) -> pa.Table:
+    """Each way in which a response follows the one before that a copy would: its KEY, `response` and answers."""
+    starts, item, skill = run_starts(responses.student), responses.item, responses.first_skill
+    follows_same_item = ~starts & (item == np.roll(item, 1))
+    new_skill = run_starts(codes(skill))
+    has_id, is_odd = item >= 0, places(starts) % 2 == 1
+    named = {
+        "the same item under another skill": has_id & new_skill,
+        _REPEAT: has_id & ~new_skill,
+        "every second response": ~has_id & is_odd,
+        "the third, fifth and later odd responses": ~has_id & ~is_odd,
+    }
+    found = [np.flatnonzero(follows_same_item & applies) for applies in (*named.values(), ~has_id & new_skill)]
+    names = [pa.repeat(name, rows.size) for name, rows in zip(named, found, strict=False)]
+    names.append(
+        pc.binary_join_element_wise("skill '", skill.take(found[-1]), "' after '", skill.take(found[-1] - 1), "'", "")
+    )
+    rows, correct = np.concatenate(found), np.asarray(responses.rows.correct).astype(np.int64)
+    return pa.table(
+        {
+            "system": responses.rows.system.take(rows),
+            "pattern": pa.concat_arrays(names),
+            "response": rows,
+            "pairs": np.ones_like(rows),
+            "both_right": correct[rows] * correct[rows - 1],
+            "both_wrong": (1 - correct[rows]) * (1 - correct[rows - 1]),
+        }
+    )
+
+
+def summed(counts: pa.Table) -> pa.Table:
+    totals = counts.group_by(KEY, use_threads=False).aggregate([(name, "sum") for name in _COUNTS])
+    return totals.select([*KEY, *(f"{name}_sum" for name in _COUNTS)]).rename_columns([*KEY, *_COUNTS])
+
+
+def suspects(counts: pa.Table, accounts: Mapping[str, Account]) -> pd.DataFrame:
+    """The patterns whose answers nearly always copy the one before, the most common first.
+
+    Both right and wrong answers must be copied often, so that an easy skill does not look like a copy.
+    """
+    table = counts.to_pandas()
+    table["alike"] = table["both_right"] + table["both_wrong"]
+    rarer = table[["both_right", "both_wrong"]].min(axis=1)
+    kept = table["system"].map({name: account.kept for name, account in accounts.items()}).astype(float)
+    varied = [name for name, account in accounts.items() if account.share_alike < 0.98]
+    # Students do submit an answer twice now and then. And where they never change it, no pattern stands out.
+    is_usual = ((table["pattern"] == _REPEAT) & (table["pairs"] < 0.05 * kept)) | ~table["system"].isin(varied)
+    copied = table[(rarer >= 12) & (table["pairs"] - table["alike"] <= 0.1 * rarer) & ~is_usual]
+    return copied.sort_values(["pairs", "pattern"], ascending=[False, True])
+
+
+def is_copy(found: pa.Table, copies: frozenset[tuple[str, ...]], n_responses: int) -> Mask:
+    dropped = np.zeros(n_responses, np.bool_)
+    if copies:
+        keys = pd.MultiIndex.from_frame(found.select(KEY).to_pandas())
+        dropped[np.asarray(found["response"])[keys.isin(copies)]] = True
+    return dropped
