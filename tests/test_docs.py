@@ -4,13 +4,16 @@ import os
 import re
 import shlex
 import shutil
+from dataclasses import fields
 
 import pandas as pd
 import pytest
 import yaml
 
 import coldstart
-from kt_core.settings import Columns, Evaluation, Gate, Ray, Settings, Spark
+from kt_core.metrics import METRICS
+from kt_core.settings import Columns, Evaluation, Gate, Outcomes, Ray, Settings, Spark
+from kt_ray.models.histories import Histories
 from kt_spark.logs.formats.declarations import FORMATS
 from tests.helpers import ROOT, command, in_order, manifest_of
 
@@ -31,19 +34,62 @@ def test_python_examples(spark, code, tmp_path, monkeypatch):
     assert len(names["results"].metrics if "results" in names else names["fitted"].parameters)
 
 
-def test_links_lead_somewhere_and_every_setting_and_format_is_described():
+def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-    words = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES)))
-    settings = {name for section in (Settings, Columns, Evaluation, Gate, Ray, Spark) for name in section.model_fields}
-    assert not (settings | {format.name for format in FORMATS}) - words
 
 
-def test_the_tutorial_and_that_each_window_equals_the_whole_log(cli, data, tmp_path, monkeypatch):
+def table_rows(page):
+    """The cells of each row of the page's tables that has something in its last cell."""
+    lines = (line.strip("|").split("|") for line in page.read_text().splitlines() if line.startswith("| "))
+    return [cells for cells in lines if cells[-1].strip()]
+
+
+def test_the_settings_page_explains_exactly_the_settings_that_there_are():
+    sections = {
+        "columns": Columns,
+        "outcomes": Outcomes,
+        "gates": Gate,
+        "evaluation": Evaluation,
+        "ray": Ray,
+        "spark": Spark,
+    }
+    nested = {f"{prefix}.{name}" for prefix, section in sections.items() for name in section.model_fields}
+    rows = table_rows(ROOT / "docs/settings.md")
+    documented = {name for cells in rows for name in re.findall(r"`([\w.]+)`", cells[0])}
+    documented |= {name for cells in rows for name in re.findall(r"`((?:columns|outcomes|gates)\.\w+)`", cells[-1])}
+    assert documented == nested | (Settings.model_fields.keys() - {"evaluation", "ray", "spark"})
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("logs", {format.name for format in FORMATS} - {"plain"}),
+        ("method", set(METRICS)),
+        (
+            "python",
+            {name for name in coldstart.__all__ if name.islower()} | {field.name for field in fields(Histories)},
+        ),
+    ],
+)
+def test_each_format_metric_and_function_has_a_row_on_its_page(page, names):
+    rows = [line.split("|")[1] for line in (ROOT / f"docs/{page}.md").read_text().splitlines() if line.startswith("| ")]
+    assert not names - {name for cell in rows for name in re.findall(r"`(\w+)", cell)}
+
+
+def test_the_tutorial_prints_what_it_shows(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/tutorial.md"
+    printed = " ".join("".join(cli(*shlex.split(line)[1:]) for line in blocks(page, "sh")).split())
+    shown = [" ".join(line.split()) for block in blocks(page, "text") for line in block.splitlines()]
+    assert len(shown) > 10 and [line for line in shown if line not in printed] == []
+
+
+def test_the_scheduled_example_and_that_each_window_equals_the_whole_log(cli, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log = data / "logs/dbe_kt22.csv.gz"
     for line in blocks(ROOT / "docs/schedule.md", "sh")[0].splitlines():

@@ -48,7 +48,11 @@ def fit(model: Recipe, train: Histories, rng: np.random.Generator) -> Weights:
 
 
 class Optimizer:
-    """PyTorch's own update rules, called as functions: its optimizer classes take seconds to import."""
+    """PyTorch's own update rules, called as functions.
+
+    The first `torch.optim.Adam` of a process loads PyTorch's compiler, which takes 1.4 s. That is half of a whole fit
+    on a small log, and on a GPU every fit has a process of its own.
+    """
 
     def __init__(self, model: Recipe, network: nn.Module) -> None:
         self._model = model

@@ -351,5 +351,4 @@ def test_a_mean_over_skills_covers_the_truth_or_has_no_interval(spark, tmp_path,
             assert len(given) < 0.02 * len(rows) and rows["note"].dropna().str.contains("very few students").all()
         else:
             coverage = given["value_true"].between(given["low"], given["high"]).groupby(given["metric"]).mean()
-            print(coverage, len(given) / len(rows))
             assert len(given) > 0.8 * len(rows) and coverage.between(0.925, 0.975).all(), coverage.to_dict()
