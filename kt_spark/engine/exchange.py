@@ -84,7 +84,7 @@ def split_table(table: pa.Table, destination: NDArray[Any]) -> Iterator[Parcel]:
     for number, rows in _by_destination(destination):
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table.take(rows))
+            writer.write_table(table if rows.size == len(table) else table.take(rows))
         yield number, sink.getvalue().to_pybytes()
 
 
