@@ -127,6 +127,6 @@ def model(name: str, **settings: Any) -> Model:
     return build_model(name, settings)
 
 
-def check_model(one: Model | str) -> list[str]:
+def check_model(model: Model | str) -> list[str]:
     """Run the no-leak suite. Returns the checks passed, or raises at the first that fails."""
-    return checks.check_model(model(one) if isinstance(one, str) else one)
+    return checks.check_model(build_model(model, {}) if isinstance(model, str) else model)

@@ -77,15 +77,16 @@ class FittedModel:
         return pd.DataFrame(predicted._asdict()).groupby(responses[_FRAME_ROW].to_numpy().astype(np.int64)).mean()
 
 
-def fit(one: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any) -> FittedModel:
+def fit(model: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any) -> FittedModel:
     """Fit a model to every student of a frame. It is you who keeps test students out of it.
 
     >>> fitted = coldstart.fit("bkt", training_frame, columns={"student": "user"})
     >>> fitted.predict(test_frame)
 
-    The frame is read as `coldstart.run` would read it, and `settings` are those for reading a log.
+    The frame is read as `coldstart.run` would read it, and `settings` are those for reading a log. The one exception
+    is that small numbers in a column called `timestamp` are always seconds.
     """
-    model = build_model(one, {}) if isinstance(one, str) else one
+    model = build_model(model, {}) if isinstance(model, str) else model
     reading = _reading_of(frame, settings)
     # As with saved models, there is no cross-validation whose folds would have to be checked.
     study = Study(frozen=True, logged={_FRAME_ROW: _FRAME_ROW})
@@ -100,11 +101,12 @@ def fit(one: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any) -
         study,
         retries_dropped=log.retries_dropped,
         guesses_item="item" in reader.layout.columns,
-        skill_separators={DEFAULT_SYSTEM: str(reader.reading.skill_separator)},
         saved_skills=census["skill"].unique().tolist(),
     )
     rows = log.accounts[DEFAULT_SYSTEM].describe()["rows"]
-    return FittedModel(model, rows, fits, fallback_rates(census.assign(fold=_FOLD), 1), reading, as_training)
+    return FittedModel(
+        model, rows, fits, fallback_rates(census.assign(fold=_FOLD), 1), log.settled_reading, as_training
+    )
 
 
 def _reading_of(frame: pd.DataFrame, settings: dict[str, Any]) -> Reading:
@@ -113,7 +115,7 @@ def _reading_of(frame: pd.DataFrame, settings: dict[str, Any]) -> Reading:
     reading = settle(settings | {"logs": "frame"}).readings()[DEFAULT_SYSTEM]
     if reading.multi_skill == "joint" or reading.columns.system or reading.columns.fold:
         raise SettingsError("coldstart.fit takes no systems, folds or joint skills. Use coldstart.run for those.")
-    times = frame.get("timestamp")
+    times = frame.get("timestamp") if reading.columns.timestamp in (None, "timestamp") else None
     if reading.time_unit is None and times is not None and times.dtype.kind in "iuf" and times.max() < _MOST_SECONDS:
         return reading.model_copy(update={"time_unit": "s"})  # In a frame, a date would be a datetime.
     return reading

@@ -114,7 +114,7 @@ def _joined(
 
     def send(is_given: bool, table: pa.Table) -> Iterator[Parcel]:
         parcels = split_table(table, hash_text(table["response_id"]) % np.uint64(destinations))
-        return ((destination, (is_given, block)) for destination, block in parcels)
+        return ((destination, (is_given, part)) for destination, part in parcels)
 
     def send_given(batches: Iterator[pa.RecordBatch]) -> Iterator[Parcel]:
         for batch in batches:
@@ -124,8 +124,8 @@ def _joined(
             listed = {key: canonical_ids(batch[key]) if key == "skill" else batch[key] for key in keys}
             yield from send(True, pa.table(listed | {_GIVEN: numbers(batch["p"])}))
 
-    def join(_: int, blocks: list[tuple[bool, bytes]]) -> Iterator[pa.Table | ColdstartError]:
-        own, theirs = ([block for is_given, block in blocks if is_given == wanted] for wanted in (False, True))
+    def join(_: int, parts: list[tuple[bool, bytes]]) -> Iterator[pa.Table | ColdstartError]:
+        own, theirs = ([part for is_given, part in parts if is_given == wanted] for wanted in (False, True))
         if not own:
             return
         rows = join_tables(own)

@@ -29,7 +29,7 @@ from kt_ray.tasks import saving
 from kt_ray.tasks.fit_and_predict import run_task
 from kt_ray.tasks.plan import SavedFit, Task, plan
 from kt_spark.external_predictions import ExternalPredictions
-from kt_spark.prepare.write import stored_blocks
+from kt_spark.stored_responses import stored_blocks
 
 
 def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) -> None:

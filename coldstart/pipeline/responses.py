@@ -17,7 +17,8 @@ from kt_core.training_sample import TrainingSample
 from kt_spark.engine.distributed import Distributed
 from kt_spark.prepare.census import census_of, summed_census
 from kt_spark.prepare.draw_samples import Sampler, cut_queues, describe_samples, plan_samples, training_shares
-from kt_spark.prepare.write import stored_blocks, write_responses
+from kt_spark.prepare.write import write_responses
+from kt_spark.stored_responses import stored_blocks
 
 
 def read_census(folder: RunFolder, manifest: Manifest) -> pd.DataFrame:

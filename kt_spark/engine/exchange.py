@@ -1,6 +1,6 @@
-"""A shuffle whose values are blocks of rows.
+"""A shuffle that moves many rows at a time, as bytes.
 
-In: parcels, each a destination's number and a block of rows as bytes. Out: each destination's blocks, in one task.
+In: parcels, each a destination's number and some rows. Out: in one task, all the parts sent to a destination.
 A task may also send a small report to the driver, so that one pass over the data both moves it and describes it.
 """
 
@@ -26,7 +26,7 @@ TO_DRIVER = -1
 
 
 class Exchange:
-    """Spark keeps a shuffle's files, so reading the reports and then the blocks makes the parcels only once."""
+    """Spark keeps a shuffle's files, so reading the reports and then the parts makes the parcels only once."""
 
     def __init__(self, parcels: Distributed[Any], destinations: int) -> None:
         """An error among the parcels is raised by `reports`."""
@@ -38,26 +38,26 @@ class Exchange:
         return without_errors([report for _, report in self._shuffled.collect_task(self.destinations)])
 
     def map(self, use: Callable[[int, list[Any]], Iterable[Made]]) -> Distributed[Made]:
-        """What `use` makes of each destination's number and blocks."""
+        """What `use` makes of each destination's number and parts."""
 
         def in_task(_: int, parcels: Iterable[Parcel]) -> Iterator[Made]:
-            for destination, blocks in _arrivals(parcels):
-                yield from use(destination, blocks)
+            for destination, parts in _arrivals(parcels):
+                yield from use(destination, parts)
 
         return self._shuffled.map_tasks(in_task)
 
     def accumulate(self, use: Callable[[Iterator[list[Any]]], Made], n_tasks: int) -> list[Made]:
-        """For results so large that there must be few: each task gives `use` several destinations' blocks in turn."""
+        """For results so large that there must be few: each task gives `use` several destinations' parts in turn."""
 
         def in_task(_: int, parcels: Iterable[Parcel]) -> list[Made]:
-            return [use(blocks for _, blocks in _arrivals(parcels))]
+            return [use(parts for _, parts in _arrivals(parcels))]
 
         return self._shuffled.in_fewer_tasks(n_tasks).map_tasks(in_task).collect()
 
 
 def _arrivals(parcels: Iterable[Parcel]) -> Iterator[tuple[int, list[Any]]]:
     for destination, arrived in groupby((parcel for parcel in parcels if parcel[0] != TO_DRIVER), itemgetter(0)):
-        yield destination, [block for _, block in arrived]
+        yield destination, [part for _, part in arrived]
 
 
 def _by_destination(destination: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.int64]]]:
@@ -70,8 +70,8 @@ def split_records(records: Records, destination: NDArray[Any]) -> Iterator[Parce
     return ((number, take(records, rows).tobytes()) for number, rows in _by_destination(destination))
 
 
-def join_records(blocks: Iterable[Any], dtype: np.dtype) -> Records:
-    return np.concatenate([np.empty(0, np.uint8), *(np.frombuffer(block, np.uint8) for block in blocks)]).view(dtype)
+def join_records(parts: Iterable[Any], dtype: np.dtype) -> Records:
+    return np.concatenate([np.empty(0, np.uint8), *(np.frombuffer(part, np.uint8) for part in parts)]).view(dtype)
 
 
 def take(records: Records, rows: NDArray[Any]) -> Records:
@@ -88,5 +88,5 @@ def split_table(table: pa.Table, destination: NDArray[Any]) -> Iterator[Parcel]:
         yield number, sink.getvalue().to_pybytes()
 
 
-def join_tables(blocks: Iterable[bytes]) -> pa.Table:
-    return pa.concat_tables(pa.ipc.open_stream(block).read_all() for block in blocks).combine_chunks()
+def join_tables(parts: Iterable[bytes]) -> pa.Table:
+    return pa.concat_tables(pa.ipc.open_stream(part).read_all() for part in parts).combine_chunks()

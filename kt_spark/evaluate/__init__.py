@@ -5,11 +5,12 @@ one metric of one model, on a stratum or on a mean of strata. `result_tables` is
 its counterpart for comparing two runs. Both choose their estimates in `reported`, and `estimator` drives the steps:
 
     1. units        find the units, and sample the predictions
-    2. line_up      shuffle by student, to put the models' predictions side by side; `summaries` are counted here
+    2. line_up      shuffle by student, to put the models' predictions side by side
     3. buckets      shuffle into slices of predictions that are small enough to sort
     4. rank         sort each slice, which gives every estimate's value
     5. influences   shuffle by student again, and sum how far each student moves each estimate
     6. estimates    values and standard errors; `intervals` turns them into 95% intervals
 
-`claims` then says what the differences between models allow one to conclude. `metrics` has the formulas.
+`metrics` has the formulas. `summaries` makes the tables that need no ranking (attrition, calibration, shares of the
+gap, and mastery) from the rows of step 2. `claims` decides from the differences where two models are equivalent.
 """

@@ -21,7 +21,7 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class Estimates:
-    """Row unit * n_ranges + range is a stratum. The derived estimates follow the strata."""
+    """Arrays with a row for each stratum, at unit * n_ranges + range, and after those one for each derived estimate."""
 
     n_strata: int
     value: Array  # (row, model, metric); NaN where undefined.
@@ -46,14 +46,14 @@ class Estimates:
         return value, np.sqrt(np.maximum(variance, 0) * n / np.maximum(n - 1, 1))
 
 
-def _sum_by_side(members: pd.DataFrame, values: Array) -> Array:
-    """(derived, side, ...): the sum of `values` (member, ...) on each derived estimate's plus and minus side."""
+def _sum_by_sign(members: pd.DataFrame, values: Array) -> Array:
+    """(derived, sign, ...): the sum of `values` (member, ...) over the strata added, and over those subtracted."""
     total = np.zeros((members["derived"].max() + 1 if len(members) else 0, 2, *values.shape[1:]))
-    np.add.at(total, _side(members), values)
+    np.add.at(total, _derived_and_sign(members), values)
     return total
 
 
-def _side(members: pd.DataFrame) -> tuple[Array, Array]:
+def _derived_and_sign(members: pd.DataFrame) -> tuple[Array, Array]:
     return members["derived"].to_numpy(np.int64), (members["sign"] < 0).to_numpy(np.int64)
 
 
@@ -67,28 +67,28 @@ def derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
     """The derived values (derived, model, metric), and each member's weight in its estimate (member, metric)."""
     own = value[members["stratum"].to_numpy(np.int64)]
     defined = _is_defined(value, members)
-    n_defined = _sum_by_side(members, defined)
-    weights = members["sign"].to_numpy()[:, None] * defined / np.maximum(n_defined[_side(members)], 1)
-    derived = _sum_by_side(members, weights[:, None] * np.nan_to_num(own)).sum(axis=1)
-    has_side = _sum_by_side(members, np.ones((len(members), 1))) > 0
-    undefined = (has_side & (n_defined == 0)).any(axis=1)
+    n_defined = _sum_by_sign(members, defined)
+    weights = members["sign"].to_numpy()[:, None] * defined / np.maximum(n_defined[_derived_and_sign(members)], 1)
+    derived = _sum_by_sign(members, weights[:, None] * np.nan_to_num(own)).sum(axis=1)
+    has_sign = _sum_by_sign(members, np.ones((len(members), 1))) > 0
+    undefined = (has_sign & (n_defined == 0)).any(axis=1)
     return np.where(undefined[:, None], np.nan, derived), np.ascontiguousarray(weights, dtype=np.float64)
 
 
 def conclude(value: Array, products: Array, students: Array, answers: Array, members: pd.DataFrame) -> Estimates:
-    """`answers` is (stratum, wrong or right). A derived estimate is thin if either of its sides is."""
+    """`answers` is (stratum, wrong or right). A difference has too few students or answers if either part has."""
     n_strata = len(answers)
     stratum = members["stratum"].to_numpy(np.int64)
-    has_side = _sum_by_side(members, np.ones(len(members))) > 0
-    side_answers = _sum_by_side(members, answers[stratum])
+    has_sign = _sum_by_sign(members, np.ones(len(members))) > 0
+    answers_by_sign = _sum_by_sign(members, answers[stratum])
     few_students = students < MIN_STUDENTS
-    few_students[n_strata:] |= (has_side & (_sum_by_side(members, students[stratum]) < MIN_STUDENTS)).any(axis=1)
-    few_in_derived = (has_side & (side_answers.min(axis=2, initial=np.inf) < MIN_EACH_ANSWER)).any(axis=1)
+    few_students[n_strata:] |= (has_sign & (_sum_by_sign(members, students[stratum]) < MIN_STUDENTS)).any(axis=1)
+    few_in_derived = (has_sign & (answers_by_sign.min(axis=2, initial=np.inf) < MIN_EACH_ANSWER)).any(axis=1)
     return Estimates(
         n_strata,
         value,
         products,
-        np.concatenate([answers.sum(axis=1), side_answers.sum(axis=(1, 2))]).astype(np.int64),
+        np.concatenate([answers.sum(axis=1), answers_by_sign.sum(axis=(1, 2))]).astype(np.int64),
         students,
         few_students,
         np.concatenate([answers.min(axis=1) < MIN_EACH_ANSWER, few_in_derived]),
@@ -108,8 +108,8 @@ def _rests_on_small_strata(value: Array, students: Array, answers: Array, member
     for auc in (AUC, AUC_WITHIN_FOLD):
         size[:, auc] = np.minimum(students[stratum], answers[stratum].min(axis=1))
     variance = np.where(_is_defined(value, members), 1 / np.maximum(size, 1), 0)
-    of_small = _sum_by_side(members, np.where(size < SMALL_STRATUM, variance, 0))
-    found = (of_small > MAX_SHARE_OF_SMALL_STRATA * _sum_by_side(members, variance)).any(axis=1)
+    of_small = _sum_by_sign(members, np.where(size < SMALL_STRATUM, variance, 0))
+    found = (of_small > MAX_SHARE_OF_SMALL_STRATA * _sum_by_sign(members, variance)).any(axis=1)
     rests = np.zeros((len(value), N_METRICS), np.bool_)
     rests[len(answers) : len(answers) + len(of_small)] = found
     return rests

@@ -59,8 +59,8 @@ class Estimator:
         totals_type = rank.totals_type(len(ranges), max(report.n_folds for report in reports))
         n_destinations = self._buckets.n_destinations
 
-        def to_students(_: int, blocks: list[bytes]) -> Iterator[Parcel]:
-            ranked, totals = rank.rank(join_records(blocks, ROW), ranges_of, totals_type)
+        def to_students(_: int, parts: list[bytes]) -> Iterator[Parcel]:
+            ranked, totals = rank.rank(join_records(parts, ROW), ranges_of, totals_type)
             yield TO_DRIVER, totals.tobytes()
             yield from split_records(ranked, ranked["row"]["student"] % np.uint64(n_destinations))
 
@@ -80,9 +80,9 @@ class Estimator:
         destinations = self._engine.tasks_for(n_predictions, 2 * self._bucket_rows)
         students = by_student(self._row_groups, plan, self.units["key"].to_numpy(), destinations)
 
-        def to_buckets(number: int, blocks: list[bytes]) -> Iterator[Parcel | ColdstartError]:
+        def to_buckets(number: int, parts: list[bytes]) -> Iterator[Parcel | ColdstartError]:
             try:
-                of_skills, of_responses = side_by_side(join_records(blocks, record_type(plan)), len(plan.models))
+                of_skills, of_responses = side_by_side(join_records(parts, record_type(plan)), len(plan.models))
             except ColdstartError as error:
                 yield error
                 return

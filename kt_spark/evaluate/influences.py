@@ -35,9 +35,9 @@ class _Shares(NamedTuple):
 
 
 def sum_influences(
-    ranked: Exchange, ranking: Ranking, members: pd.DataFrame, weights: Array, n_rows: int, cores: int
+    ranked: Exchange, ranking: Ranking, members: pd.DataFrame, weights: Array, n_estimates: int, cores: int
 ) -> tuple[Array, Array]:
-    """The products (row, pair of models, metric), and the students in each row. A row is a stratum or a derived one.
+    """The products (estimate, pair of models, metric), and each estimate's students. Strata come first.
 
     `members` must be sorted by stratum, and `weights` is (member, metric).
     """
@@ -45,12 +45,12 @@ def sum_influences(
     first_entry = np.searchsorted(members["stratum"].to_numpy(np.int64), np.arange(n_strata + 1))
     shares = _Shares(first_entry, members["derived"].to_numpy(np.int64, copy=True), weights)
     ranking = ranking._replace(value=np.ascontiguousarray(np.nan_to_num(ranking.value)))
-    shape = (n_rows, n_models * (n_models + 1) // 2, N_METRICS)
+    shape = (n_estimates, n_models * (n_models + 1) // 2, N_METRICS)
 
     def add(destinations: Iterator[list[bytes]]) -> tuple[Array, Array]:
-        products, students = np.zeros(shape), np.zeros(n_rows, np.int64)
-        for blocks in destinations:
-            records = join_records(blocks, ranked_type(ranking.ranges_of))
+        products, students = np.zeros(shape), np.zeros(n_estimates, np.int64)
+        for parts in destinations:
+            records = join_records(parts, ranked_type(ranking.ranges_of))
             student = pd.factorize(records["row"]["student"], sort=True)[0]
             records = take(records, np.argsort(pair_key(student, records["row"]["bucket"]), kind="stable"))
             _add_influences(records["row"], records["places"], ranking, shares, products, students)
@@ -83,7 +83,7 @@ def _add_influences(
     open_derived, n_open = np.empty(influence.shape[0], np.int64), 0
     for t in range(rows.size):
         bucket, p, y, fold = rows[t].bucket, rows[t].p, rows[t].correct, rows[t].fold
-        unit, m, lower = ranking.unit[bucket], ranking.model[bucket], ranking.below_row[bucket]
+        unit, m, lower = ranking.unit[bucket], ranking.model[bucket], ranking.below_index[bucket]
         terms = mean_terms(p, y)
         for k in range(ranges_of.shape[1]):
             r = ranges_of[rows[t].opportunity, k]
@@ -125,16 +125,16 @@ def _add_influences(
 
 
 @inlined
-def _close(influence: Array, is_open: Array, slot: int, products: Array, students: Array, row: int) -> None:
-    """A student has no more rows for this slot: add the products of their influences to `row`, and clear it."""
+def _close(influence: Array, is_open: Array, slot: int, products: Array, students: Array, estimate: int) -> None:
+    """The student is done with this slot: add the products of their influences to `estimate`, and clear it."""
     pair = 0
     for i in range(influence.shape[1]):
         for j in range(i + 1):
             for q in range(N_METRICS):
-                products[row, pair, q] += influence[slot, i, q] * influence[slot, j, q]
+                products[estimate, pair, q] += influence[slot, i, q] * influence[slot, j, q]
             pair += 1
     for i in range(influence.shape[1]):
         for q in range(N_METRICS):
             influence[slot, i, q] = 0
     is_open[slot] = False
-    students[row] += 1
+    students[estimate] += 1

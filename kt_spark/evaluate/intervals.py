@@ -24,8 +24,8 @@ UNDEFINED = "undefined: no right and wrong answers to compare"
 
 
 def interval(value: Array, se: Array, students: Array, is_share: Array | bool = False) -> tuple[Array, Array]:
-    """Student's t, with a degree of freedom per student. A share's interval is made on the logit scale,
-    where it stays between 0 and 1 and leans away from the nearer end, as the estimate's distribution does."""
+    """Student's t, with n - 1 degrees of freedom for n students. A share's interval is made on the
+    logit scale, where it stays between 0 and 1 and leans away from the nearer end, as the estimate does."""
     counts, index = np.unique(students, return_inverse=True)
     half = stdtrit(np.maximum(counts - 1, 1), 0.975)[index].reshape(np.shape(students)) * se
     with np.errstate(divide="ignore", invalid="ignore"):

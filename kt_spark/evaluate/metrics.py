@@ -18,6 +18,9 @@ AUC, AUC_WITHIN_FOLD, RMSE, BRIER = _place("auc"), _place("auc_within_fold"), _p
 MEANS = tuple(map(_place, ("brier", "log_loss", "accuracy", "base_rate", "calibration")))
 EPSILON = float(np.finfo(np.float64).eps)
 
+if without_formula := set(range(N_METRICS)) - {AUC, AUC_WITHIN_FOLD, RMSE, *MEANS}:
+    raise NotImplementedError(f"The metric {list(METRICS)[min(without_formula)]} has no formula in {__name__}.")
+
 
 @inlined
 def mean_terms(p: float, y: int) -> tuple[float, ...]:

@@ -109,8 +109,8 @@ class Ranking(NamedTuple):
     ranges_of: Array
     unit: Array  # (bucket,)
     model: Array  # (bucket,)
-    below_row: Array  # (bucket,): its row of `below`.
-    below: Array  # (row, range, fold + 1, answer): responses in lower buckets. The last fold is all folds.
+    below_index: Array  # (bucket,): its place in `below`.
+    below: Array  # (place, range, fold + 1, answer): responses in lower buckets. The last fold is all folds.
     counts: Array  # (stratum, fold + 1, answer)
     scale: Array  # (stratum, metric): one over the pairs or responses that the metric is a mean of; or 0.
     value: Array  # (stratum, model, metric); NaN where undefined.
@@ -135,8 +135,8 @@ def add_up(totals: Records, buckets: Buckets, ranges_of: Array) -> Ranking:
     across = 2 * counts[upper][..., 1] * below[..., 0]
     sums[upper, :, AUC] += across[..., -1]
     sums[upper, :, AUC_WITHIN_FOLD] += across[..., :-1].sum(axis=-1)
-    below_row = np.zeros(cell.size, np.int64)
-    below_row[upper] = 1 + np.arange(upper.size)
+    below_index = np.zeros(cell.size, np.int64)
+    below_index[upper] = 1 + np.arange(upper.size)
 
     # From buckets to strata. Every model has the same counts.
     n_ranges = counts.shape[1]
@@ -154,7 +154,7 @@ def add_up(totals: Records, buckets: Buckets, ranges_of: Array) -> Ranking:
         ranges_of=ranges_of,
         unit=cell // n_models,
         model=cell % n_models,
-        below_row=below_row,
+        below_index=below_index,
         below=np.concatenate([np.zeros((1, *below.shape[1:])), below]),
         counts=counts,
         scale=np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0),

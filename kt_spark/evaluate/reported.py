@@ -77,8 +77,8 @@ def group_gaps(strata: pd.DataFrame, units: pd.DataFrame) -> pd.DataFrame:
         every = combinations(names, 2) if len(names) <= _ALL_PAIRS_UP_TO else ((names.iloc[0], n) for n in names[1:])
         pairs += [(system, kind, group, versus) for versus, group in every]
     gaps = pd.DataFrame(pairs, columns=["system", "kind", "group", "versus"], dtype=str)
-    sides = [gaps.assign(name=gaps["group"], sign=1), gaps.assign(name=gaps["versus"], sign=-1)]
-    return pd.concat(sides).merge(strata, on=["system", "kind", "name"])
+    signed = [gaps.assign(name=gaps["group"], sign=1), gaps.assign(name=gaps["versus"], sign=-1)]
+    return pd.concat(signed).merge(strata, on=["system", "kind", "name"])
 
 
 def tabulate(

@@ -52,7 +52,7 @@ def evaluate(
     gaps = reported.add(group_gaps(reported.strata, units), ["system", "kind", "group", "versus", "opportunities"])
 
     summarise = partial(summaries.summarise, models=models, with_state=with_state, settings=settings)
-    estimates, blocks = estimator.estimate(settings.ranges(), reported.members(), summarise)
+    estimates, block_summaries = estimator.estimate(settings.ranges(), reported.members(), summarise)
     cold = reported.strata[reported.strata["kind"] == COLD_START].rename(columns={"name": "cold_start"})
     cold = cold[["system", "cold_start", "opportunities", "row"]]
     tables = {
@@ -64,7 +64,7 @@ def evaluate(
     }
     for name in ("differences", "lead_changes", "cold_start_differences"):
         tables[name] = held_to_pooled_auc(tables[name], with_unknown_folds)
-    tables |= summaries.conclude(blocks, units)
+    tables |= summaries.conclude(block_summaries, units)
     tables["equivalence"] = equivalence(tables["differences"], tables["attrition"], top, settings.equivalence_margin)
     group_tables, withheld = _group_tables(estimates, reported.strata, gaps, models)
     n_predictions = int(units.loc[units["kind"] == OVERALL, "predictions"].sum())

@@ -66,10 +66,12 @@ def summarise(
             "fallback": np.bincount(cell, of_skills.fallback).astype(np.int64),
         }
     )
-    return {name: _moments(found, system, _LABELS[name]) for name, found in ratios.items()} | {"attrition": attrition}
+    return {name: _sums_by_system(found, system, _LABELS[name]) for name, found in ratios.items()} | {
+        "attrition": attrition
+    }
 
 
-def _moments(ratios: Iterator[Ratio], system: Array, labels: list[str]) -> pd.DataFrame:
+def _sums_by_system(ratios: Iterator[Ratio], system: Array, labels: list[str]) -> pd.DataFrame:
     units, index = np.unique(system, return_inverse=True)
     rows = []
     for number, (label, top, bottom, extra) in enumerate(ratios):

@@ -25,7 +25,8 @@ from kt_spark.logs.values.ids import has_lost_digits, loose_dictionary
 from kt_spark.logs.values.outcomes import BLANK_WORDS, Scores, scores_of
 from kt_spark.logs.values.skills import skills_in
 from kt_spark.logs.values.times import is_calendar_time
-from kt_spark.prepare.evidence.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, INACTIVE, Tally, by_system
+from kt_spark.prepare.evidence.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, INACTIVE
+from kt_spark.prepare.evidence.tally import Tally, by_system
 from kt_spark.prepare.rows import Rows
 from kt_spark.study import Study
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kt_core.hashing import Hashes
 from kt_spark.prepare.evidence.clues import FileOrder
+from kt_spark.prepare.evidence.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,9 @@ class Decisions:
     retries_dropped: frozenset[str] = frozenset()
     # The patterns, by `find_copies.KEY`, whose answers are dropped as copies.
     copies: frozenset[tuple[str, ...]] = frozenset()
+
+
+def with_restarting_order(tally: Tally) -> frozenset[str]:
+    """The systems whose order goes against their times mostly for students in whom its numbers come twice."""
+    disorder = {name: account.disorder for name, account in tally.accounts.items()}
+    return frozenset(name for name, signs in disorder.items() if 2 * signs["restarts"] > signs["steps_back"])

@@ -32,7 +32,8 @@ from kt_spark.engine.distributed import Distributed
 
 STUDENTS_PER_SKILL = 100
 _NOT_A_FOLD_SEED = 1 << 32
-# A place in the queue is a whole number, so that blocks can add up how many responses stand at each.
+# A place in the queue is a whole number, so that blocks can add up how many responses stand at each. The
+# queue's first two parts take a tier of places each, and the third is spread over the rest on a log scale.
 _PLACES_PER_TIER = 512
 _PLACES = 8 * _PLACES_PER_TIER
 
@@ -44,7 +45,7 @@ class Sampler:
     # (system, a student's own fold): as bits, the folds that may train on that student.
     may_train: Index
     # (system, fold): the budget over the responses that the fold may train on. From 1 up, all of them are taken.
-    affordable: NDArray[np.float64]
+    budget_share: NDArray[np.float64]
     # (skill, fold): how many of the students that the fold may train on have practised the skill.
     skill_keys: NDArray[np.uint64]
     students_of_skill: Index
@@ -53,7 +54,7 @@ class Sampler:
 
     @property
     def takes_everyone(self) -> bool:
-        return bool((self.affordable >= 1).all())
+        return bool((self.budget_share >= 1).all())
 
     @property
     def n_folds(self) -> int:
@@ -80,7 +81,8 @@ class Sampler:
             np.minimum.at(on_rarest_skill, students.of_skill, self.students_of_skill[skill, fold])
             queued = np.flatnonzero(self.may_train[students.system, students.fold] >> fold & 1)
             draw = students.draw[queued]
-            in_half_budgets = 2 * draw / self.affordable[students.system[queued], fold]
+            # Each of these is below 1 for the students of that part of the queue.
+            in_half_budgets = 2 * draw / self.budget_share[students.system[queued], fold]
             in_quotas = draw * on_rarest_skill[queued] / STUDENTS_PER_SKILL
             tier = np.select(
                 [in_half_budgets < 1, in_quotas < 1],
@@ -151,8 +153,10 @@ def plan_samples(census: pd.DataFrame, systems: Mapping[str, SystemFacts], budge
     skill, skill_keys = pd.factorize(key_of(pa.array(census["system"]), pa.array(census["skill"])))
     students_of_skill = np.zeros((skill_keys.size, n_folds), np.int64)
     np.add.at(students_of_skill, skill, responses * (census[["opportunity"]].to_numpy() == 1))
-    affordable = budget / np.maximum(available, 1)
-    return Sampler(names, seed, may_train, affordable, skill_keys, students_of_skill, np.full_like(available, _PLACES))
+    budget_share = budget / np.maximum(available, 1)
+    return Sampler(
+        names, seed, may_train, budget_share, skill_keys, students_of_skill, np.full_like(available, _PLACES)
+    )
 
 
 def cut_queues(blocks: Distributed[pa.Table], sampler: Sampler, budget: int) -> Sampler:
@@ -198,9 +202,9 @@ def training_shares(sample: TrainingSample, sampler: Sampler, budget: int) -> di
     """For each system, the smallest share of a fold's training responses that its sample holds."""
     shares = dict.fromkeys(sampler.systems, 1.0)
     for (system, fold), taken in sample.answers.groupby(["system", "fold"])["responses"].sum().items():
-        affordable = sampler.affordable[sampler.systems.index(system), fold]
-        if affordable < 1:
-            shares[system] = min(shares[system], float(taken * affordable / budget))
+        budget_share = sampler.budget_share[sampler.systems.index(system), fold]
+        if budget_share < 1:
+            shares[system] = min(shares[system], float(taken * budget_share / budget))
     return shares
 
 

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from kt_core.errors import InputError
 from kt_core.hashing import Hashes
 from kt_core.schemas import STUDENTS
+from kt_core.settings import Reading
 from kt_spark.arrays import columns_of, index_of, mask
 from kt_spark.engine.distributed import Distributed, Engine
 from kt_spark.engine.exchange import TO_DRIVER, Exchange, Parcel, join_tables, split_table
@@ -29,24 +30,25 @@ from kt_spark.logs.values.skills import loose_spellings, separator_of
 from kt_spark.prepare import find_copies, objections
 from kt_spark.prepare.census import census_of, items_of, students_of, summed_census
 from kt_spark.prepare.check_rows import RowRules, student_hashes
-from kt_spark.prepare.decisions import Decisions
+from kt_spark.prepare.decisions import Decisions, with_restarting_order
 from kt_spark.prepare.draw_samples import outline_of
-from kt_spark.prepare.evidence.account import Account, Tally, by_system
+from kt_spark.prepare.evidence.account import Account
 from kt_spark.prepare.evidence.clues import file_order
 from kt_spark.prepare.evidence.settle_times import settled_clock
+from kt_spark.prepare.evidence.tally import Tally, by_system
 from kt_spark.prepare.folds import Folds, fold_note, fold_objections, folds_of
 from kt_spark.prepare.number_opportunities import Block, number_block
 from kt_spark.study import Study
 
 ROWS_PER_BLOCK = 1_000_000
-_LONG_HISTORY = 2000
+_LONG_HISTORY = 2000  # Rows to allow for each student, when only some students are wanted.
 
 
 @dataclass(frozen=True)
 class Examined:
     source: Source
     blocks: Distributed[Block]
-    digests: Distributed[tuple[_Summary, pa.Table]]
+    summaries_and_outlines: Distributed[tuple[_Summary, pa.Table]]
     accounts: dict[str, Account]
     folds: dict[str, Folds]
     retries_dropped: frozenset[str]
@@ -56,6 +58,8 @@ class Examined:
     items: pa.Table  # The distinct systems and items.
     # Why the log, though readable, cannot be studied as it is.
     objections: list[str]
+    # The settings, with what this log showed about its dates and order filled in: for reading another one like it.
+    settled_reading: Reading
 
     def responses(self) -> Distributed[pa.Table]:
         """A table for each block that has any."""
@@ -63,12 +67,12 @@ class Examined:
 
     def outlines(self) -> Distributed[pa.Table]:
         """The same rows, with only the columns that training samples are drawn from."""
-        return self._with_numbered_folds(self.digests.map(itemgetter(1)))
+        return self._with_numbered_folds(self.summaries_and_outlines.map(itemgetter(1)))
 
     def release(self) -> None:
         """Frees Spark's disks of the blocks."""
         self.blocks.release()
-        self.digests.release()
+        self.summaries_and_outlines.release()
 
     def _with_numbered_folds(self, tables: Distributed[pa.Table]) -> Distributed[pa.Table]:
         folds = self.folds
@@ -115,7 +119,7 @@ class _Pass(NamedTuple):
 
     decisions: Decisions
     blocks: Distributed[Block]
-    digests: Distributed[tuple[_Summary, pa.Table]]  # Each block's summary and outline.
+    summaries_and_outlines: Distributed[tuple[_Summary, pa.Table]]
     summaries: list[_Summary]
     tally: Tally  # Of the whole log.
 
@@ -133,11 +137,11 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
     if (study.since, study.until) != (None, None) and not has_times:
         raise InputError(f"--since and --until need times, and {reading.logs[0]} has none. Set columns.timestamp.")
     rows = _shuffle(engine, system, _with_references(engine, source), study)
-    objections.check_pages(rows.source, rows.tally)
+    objections.raise_for_missing_pages(rows.source, rows.tally)
     if (settled := _settled(rows, system, study)) is not None:
         rows = _shuffle(engine, system, settled, study)
     if reading.on_bad_rows == "error":
-        objections.check_bad_rows(rows.source, rows.tally, counted_all=False)
+        objections.raise_for_bad_rows(rows.source, rows.tally, counted_all=False)
 
     clues = rows.tally.clues
     first_guess = Decisions(
@@ -150,12 +154,12 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
 
     def again(**decided: frozenset[str] | frozenset[tuple[str, ...]]) -> _Pass:
         found.blocks.release()
-        found.digests.release()
+        found.summaries_and_outlines.release()
         return _make_blocks(rows, study, replace(found.decisions, **decided))  # type: ignore[arg-type]
 
-    if reading.sort_by == "auto" and (restarting := objections.with_restarting_order(found.tally)):
+    if reading.sort_by == "auto" and (restarting := with_restarting_order(found.tally)):
         found = again(sorted_by_time=restarting)
-    objections.check_rows(rows.source, found.tally)
+    objections.raise_for_fatal_or_bad_rows(rows.source, found.tally)
     if reading.retries == "auto" and study.retries_dropped is None:
         with_retries = frozenset(name for name, account in found.tally.accounts.items() if account.logs_every_attempt)
         if with_retries:
@@ -163,7 +167,7 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
     copied = found.copied()
     if reading.copied_answers == "drop" and len(copied):
         found = again(copies=frozenset(copied[find_copies.KEY].itertuples(index=False, name=None)))
-    objections.check_has_responses(rows.source, found.tally)
+    objections.raise_if_no_responses(rows.source, found.tally)
     return _conclude(rows.source, study, found, copied)
 
 
@@ -238,15 +242,17 @@ def _make_blocks(rows: _Shuffled, study: Study, decisions: Decisions) -> _Pass:
     reader = rows.source.reader
     blocks = rows.exchange.map(lambda _, parts: [number_block(join_tables(parts), reader, study, decisions)])
 
-    def digest(block: Block) -> tuple[_Summary, pa.Table]:
+    def describe(block: Block) -> tuple[_Summary, pa.Table]:
         rows = block.responses
         return _Summary(block.tally, block.patterns, census_of(rows), students_of(rows), items_of(rows)), outline_of(
             rows
         )
 
-    digests = blocks.kept().map(digest).kept()
-    summaries = digests.map(itemgetter(0)).collect()
-    return _Pass(decisions, blocks, digests, summaries, Tally.of([rows.tally, *(one.tally for one in summaries)]))
+    summaries_and_outlines = blocks.kept().map(describe).kept()
+    summaries = summaries_and_outlines.map(itemgetter(0)).collect()
+    return _Pass(
+        decisions, blocks, summaries_and_outlines, summaries, Tally.of([rows.tally, *(one.tally for one in summaries)])
+    )
 
 
 def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) -> Examined:
@@ -255,7 +261,7 @@ def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) 
     nothing = pa.table({"system": pa.array([], pa.string()), "item": pa.array([], pa.string())})
     items = items_of(pa.concat_tables([nothing, *(summary.items for summary in found.summaries)]))
     students = pa.concat_tables([STUDENTS.empty_table(), *(summary.students for summary in found.summaries)])
-    raised = objections.to_ids(reader, accounts, censuses, items)
+    raised = objections.about_ids(reader, accounts, censuses, items)
     folds, has_fold_column = {}, "fold" in reader.layout.columns
     for system, account in accounts.items():
         if system in decisions.retries_dropped and reader.reading.retries == "auto":
@@ -265,21 +271,33 @@ def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) 
             )
         if system in decisions.sorted_by_time and reader.reading.sort_by == "auto":
             account.notes.append("The order column starts again within a student, so responses are ordered by time.")
-        raised += objections.to_order(source, system, found.tally, study)
-        raised += objections.to_copies(reader.reading, system, account, copied)
+        raised += objections.about_order(source, system, found.tally, study)
+        raised += objections.about_copies(reader.reading, system, account, copied)
         folds[system] = folds_of(system, account, study, has_fold_column)
         raised += fold_objections(system, account, folds[system], study)
         if note := fold_note(folds[system], has_fold_column):
             account.notes.append(note)
     return Examined(
-        source,
-        found.blocks,
-        found.digests,
-        accounts,
-        folds,
-        decisions.retries_dropped,
-        censuses,
-        students,
-        items,
-        raised,
+        source=source,
+        blocks=found.blocks,
+        summaries_and_outlines=found.summaries_and_outlines,
+        accounts=accounts,
+        folds=folds,
+        retries_dropped=decisions.retries_dropped,
+        censuses=censuses,
+        students=students,
+        items=items,
+        objections=raised,
+        settled_reading=_settled_reading(source, found),
     )
+
+
+def _settled_reading(source: Source, found: _Pass) -> Reading:
+    clock, shown = source.reader.decoder.clock, dict[str, object]()
+    if found.tally.clues.date_ends:
+        shown["year_first"] = clock.year_first
+    if not clock.year_first and found.tally.examples.keys() & {Clue.DAY_FIRST, Clue.MONTH_FIRST}:
+        shown["day_first"] = clock.day_first
+    if found.decisions.sorted_by_time:
+        shown["sort_by"] = "time"
+    return source.reader.reading.model_copy(update=shown)

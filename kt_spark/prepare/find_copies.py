@@ -21,6 +21,12 @@ from kt_spark.prepare.merge_responses import Responses
 KEY = ["system", "pattern"]
 _REPEAT = "the same item and skill"
 _COUNTS = ["pairs", "both_right", "both_wrong"]
+# A pattern is copying if the rarer answer comes twice this often, and the answers differ at most this share as often.
+_FEWEST_COPIES, _MOST_EXCEPTIONS = 12, 0.1
+# Students do submit an answer twice now and then: up to this share of a log.
+_USUAL_SHARE_OF_REPEATS = 0.05
+# Where this share of all answers are like the one before, no pattern stands out.
+_NEVER_CHANGING = 0.98
 
 
 def patterns(responses: Responses) -> pa.Table:
@@ -29,16 +35,22 @@ def patterns(responses: Responses) -> pa.Table:
     follows_same_item = ~starts & (item == np.roll(item, 1))
     new_skill = run_starts(codes(skill))
     has_id, is_odd = item >= 0, places(starts) % 2 == 1
-    named = {
+    fixed_patterns = {
         "the same item under another skill": has_id & new_skill,
         _REPEAT: has_id & ~new_skill,
+        # With no items, a log that has every answer twice shows it only by where the responses stand.
         "every second response": ~has_id & is_odd,
         "the third, fifth and later odd responses": ~has_id & ~is_odd,
     }
-    found = [np.flatnonzero(follows_same_item & applies) for applies in (*named.values(), ~has_id & new_skill)]
-    names = [pa.repeat(name, rows.size) for name, rows in zip(named, found, strict=False)]
+    found, names = [], []
+    for name, applies in fixed_patterns.items():
+        found.append(np.flatnonzero(follows_same_item & applies))
+        names.append(pa.repeat(name, found[-1].size))
+    # With no items, each pair of skills is a pattern too: a question that has both would be written under each.
+    second = np.flatnonzero(follows_same_item & ~has_id & new_skill)
+    found.append(second)
     names.append(
-        pc.binary_join_element_wise("skill '", skill.take(found[-1]), "' after '", skill.take(found[-1] - 1), "'", "")
+        pc.binary_join_element_wise("skill '", skill.take(second), "' after '", skill.take(second - 1), "'", "")
     )
     rows, correct = np.concatenate(found), np.asarray(responses.rows.correct).astype(np.int64)
     return pa.table(
@@ -67,10 +79,13 @@ def suspects(counts: pa.Table, accounts: Mapping[str, Account]) -> pd.DataFrame:
     table["alike"] = table["both_right"] + table["both_wrong"]
     rarer = table[["both_right", "both_wrong"]].min(axis=1)
     kept = table["system"].map({name: account.kept for name, account in accounts.items()}).astype(float)
-    varied = [name for name, account in accounts.items() if account.share_alike < 0.98]
-    # Students do submit an answer twice now and then. And where they never change it, no pattern stands out.
-    is_usual = ((table["pattern"] == _REPEAT) & (table["pairs"] < 0.05 * kept)) | ~table["system"].isin(varied)
-    copied = table[(rarer >= 12) & (table["pairs"] - table["alike"] <= 0.1 * rarer) & ~is_usual]
+    varied = [name for name, account in accounts.items() if account.share_alike < _NEVER_CHANGING]
+    is_usual = ((table["pattern"] == _REPEAT) & (table["pairs"] < _USUAL_SHARE_OF_REPEATS * kept)) | ~table[
+        "system"
+    ].isin(varied)
+    copied = table[
+        (rarer >= _FEWEST_COPIES) & (table["pairs"] - table["alike"] <= _MOST_EXCEPTIONS * rarer) & ~is_usual
+    ]
     return copied.sort_values(["pairs", "pattern"], ascending=[False, True])
 
 

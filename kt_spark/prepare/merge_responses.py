@@ -28,7 +28,7 @@ from kt_spark.arrays import (
 )
 from kt_spark.logs.source import Reader
 from kt_spark.prepare.check_rows import count_bad
-from kt_spark.prepare.evidence.account import Tally, by_system
+from kt_spark.prepare.evidence.tally import Tally, by_system
 from kt_spark.prepare.order_rows import NO_TIME, Ordered
 from kt_spark.prepare.rows import Rows
 
@@ -75,13 +75,13 @@ class Responses:
 
 def merge(ordered: Ordered, reader: Reader, logged_roles: list[str], tally: Tally) -> tuple[Responses, Rows]:
     """The responses, and the rows that turn out to be bad. The outcome is no part of a response's key."""
-    rows, time, item, moment = ordered.rows, ordered.time, ordered.item, ordered.moment
+    rows, time, item, tie_group = ordered.rows, ordered.time, ordered.item, ordered.tie_group
     has_order, told_apart = "order" in reader.layout.columns, codes(rows.response)
     if has_order and {"timestamp", "item"} <= reader.layout.columns.keys():
-        moment = _share_across_skills(moment, ordered.student, time, item, rows.skills)
+        tie_group = _share_across_skills(tie_group, ordered.student, time, item, rows.skills)
     # Rows that tie on time alone are different responses.
     has_no_key = (item < 0) & (told_apart < 0) & (not has_order)
-    response = group_ids(moment, item, told_apart, np.where(has_no_key, np.arange(item.size), -1))
+    response = group_ids(tie_group, item, told_apart, np.where(has_no_key, np.arange(item.size), -1))
     is_head = is_first(response)
 
     entry_row, skill = _listed_skills(rows, response)
@@ -89,7 +89,7 @@ def merge(ordered: Ordered, reader: Reader, logged_roles: list[str], tally: Tall
     n_skills = np.bincount(response[entry_row])
     faults = _faults(rows, response, n_skills, adds_skill, reader)
     if not reader.has_row_order:
-        alike = ~run_starts(moment, codes(_as_text(rows.skills))) & has_no_key
+        alike = ~run_starts(tie_group, codes(_as_text(rows.skills))) & has_no_key
         faults["responses tie on time and skill, and a table's rows have no order. Add an order column."] = alike
     problems = [where(found, message) for message, found in faults.items() if found.any()]
     rows = replace(rows, problem=pc.coalesce(rows.problem, *problems))
@@ -106,7 +106,7 @@ def merge(ordered: Ordered, reader: Reader, logged_roles: list[str], tally: Tall
         student=ordered.student[is_head],
         item=item[is_head],
         is_by_order=ordered.is_by_order[is_head],
-        is_tie=~run_starts(moment[is_head], time[is_head]),
+        is_tie=~run_starts(tie_group[is_head], time[is_head]),
         has_several_skills=n_skills > 1,
         owner=response[entry_row],
         skill=skill,
@@ -148,16 +148,16 @@ def _as_text(skills: pa.Array) -> pa.Array:
     return pc.binary_join(skills, "\x1f")
 
 
-def _share_across_skills(moment: Index, student: Index, time: Index, item: Index, skills: pa.Array) -> Index:
+def _share_across_skills(tie_group: Index, student: Index, time: Index, item: Index, skills: pa.Array) -> Index:
     """Rows with one student, time and item that each name another skill are one response, even if an export
     has numbered them apart. Where a skill comes under two numbers, the order does tell attempts apart."""
     group = group_ids(student, time, item)
     first = is_first(group)
     if first.all():
-        return moment
+        return tie_group
     listed = group_ids(group, codes(_as_text(skills)))
-    repeats_skill = np.bincount(group, ~is_first(listed) & is_first(group_ids(listed, moment))) > 0
-    return np.where(~repeats_skill[group] & (time != NO_TIME) & (item >= 0), moment[first][group], moment)
+    repeats_skill = np.bincount(group, ~is_first(listed) & is_first(group_ids(listed, tie_group))) > 0
+    return np.where(~repeats_skill[group] & (time != NO_TIME) & (item >= 0), tie_group[first][group], tie_group)
 
 
 def _listed_skills(rows: Rows, response: Index) -> tuple[Index, pa.Array]:

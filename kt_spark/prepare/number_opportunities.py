@@ -33,8 +33,9 @@ from kt_spark.arrays import (
 from kt_spark.logs.source import Reader
 from kt_spark.prepare import find_copies
 from kt_spark.prepare.decisions import Decisions
-from kt_spark.prepare.evidence.account import FATAL, Tally, by_system
+from kt_spark.prepare.evidence.account import Sequel
 from kt_spark.prepare.evidence.spellings import Spellings
+from kt_spark.prepare.evidence.tally import FATAL, Tally, by_system
 from kt_spark.prepare.merge_responses import Responses, merge
 from kt_spark.prepare.order_rows import in_order, times_with_gaps_filled
 from kt_spark.prepare.rows import Rows
@@ -95,7 +96,7 @@ def _is_retry(responses: Responses, reader: Reader) -> Mask:
 
 
 def _count_kinds(responses: Responses, keep: Mask, is_retry: Mask, reader: Reader, tally: Tally) -> None:
-    """Fills in each account's `kept_with` and `follow`."""
+    """Fills in each account's `kept_with` and `sequels`."""
     rows = responses.rows
     noted = {
         "hints": mask(rows.is_hint),
@@ -108,13 +109,14 @@ def _count_kinds(responses: Responses, keep: Mask, is_retry: Mask, reader: Reade
     if "timestamp" in reader.layout.columns:
         noted["blank_time"] = mask(rows.time.is_null())
     correct, has_one_before = np.asarray(rows.correct), ~run_starts(responses.student)
-    # Three bits: the answer before, whether the item is the same, and whether the answer is.
+    # The three fields of a `Sequel`, as bits.
     kinds = 4 * np.roll(correct, 1) + 2 * _repeats_item(responses) + ~run_starts(correct)
     for system, own in by_system(rows.system):
         account = tally.accounts[system]
         account.kept_with.update({name: int((applies & own & keep).sum()) for name, applies in noted.items()})
         counts = np.bincount(kinds[own & has_one_before], minlength=8)
-        account.follow.update({(kind // 4, bool(kind & 2), bool(kind & 1)): int(n) for kind, n in enumerate(counts)})
+        for kind, n in enumerate(counts):
+            account.sequels[Sequel(bool(kind & 4), bool(kind & 2), bool(kind & 1))] += int(n)
 
 
 def _check_students(responses: Responses, tally: Tally) -> None:
@@ -209,12 +211,12 @@ def _response_ids(kept: Responses) -> pa.Array:
 
     has_fraction = is_by_order & (np.asarray(rows.order) % 1 != 0)
     time = where(~is_by_order, rows.time).cast(pa.timestamp("us")).cast(pa.string())
-    moment = pc.coalesce(
+    order_or_time = pc.coalesce(
         where(has_fraction, rows.order).cast(pa.string()),
         where(is_by_order, rows.whole_order).cast(pa.string()),
         pc.replace_substring(time, ".000000", ""),
     )
-    start, item = joined(escaped(rows.student), moment), escaped(rows.item)
+    start, item = joined(escaped(rows.student), order_or_time), escaped(rows.item)
     ids = pc.binary_join_element_wise(start, item, "|", null_handling="skip")
     if rows.response.null_count < len(ids):
         ids = pc.coalesce(joined(start, item.fill_null(""), escaped(rows.response)), ids)

@@ -15,8 +15,9 @@ from kt_core.settings import Reading
 from kt_spark.logs.files.json_events import LAST_PAGE, MORE_PAGES
 from kt_spark.logs.formats.layout import ROW_NUMBER
 from kt_spark.logs.source import Reader, Source
-from kt_spark.prepare.evidence.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, FATAL, INACTIVE, Account, Tally
+from kt_spark.prepare.evidence.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, INACTIVE, Account
 from kt_spark.prepare.evidence.spellings import Spellings
+from kt_spark.prepare.evidence.tally import FATAL, Tally
 from kt_spark.study import Study
 
 # Clocks drift and events arrive late, so an order may disagree with the times at this share of its steps.
@@ -24,7 +25,7 @@ _TOLERATED_DISORDER = 0.05
 _MOST_BLANK_TIMES = 0.2
 
 
-def check_pages(source: Source, tally: Tally) -> None:
+def raise_for_missing_pages(source: Source, tally: Tally) -> None:
     """Pages of xAPI statements may be named in any order, but each folder of them must hold a last one."""
     complete = {source.files[file].folder for file, end in tally.page_ends.items() if end == LAST_PAGE}
     for file, end in sorted(tally.page_ends.items(), reverse=True):
@@ -35,13 +36,13 @@ def check_pages(source: Source, tally: Tally) -> None:
             )
 
 
-def check_rows(source: Source, tally: Tally) -> None:
+def raise_for_fatal_or_bad_rows(source: Source, tally: Tally) -> None:
     if fatal := tally.examples.get(FATAL):
         raise InputError(f"{source.where(fatal.file, fatal.row)}: {fatal.text}")
-    check_bad_rows(source, tally, counted_all=True)
+    raise_for_bad_rows(source, tally, counted_all=True)
 
 
-def check_bad_rows(source: Source, tally: Tally, counted_all: bool) -> None:
+def raise_for_bad_rows(source: Source, tally: Tally, counted_all: bool) -> None:
     reading, accounts, first = source.reader.reading, tally.accounts.values(), tally.examples.get(BAD_ROW)
     n_bad, n_read = sum(account.dropped[BAD_ROW] for account in accounts), sum(account.read for account in accounts)
     if first is None or (reading.on_bad_rows == "quarantine" and n_bad <= reading.max_bad_share * n_read):
@@ -55,7 +56,7 @@ def check_bad_rows(source: Source, tally: Tally, counted_all: bool) -> None:
     raise InputError(f"{source.where(first.file, first.row)}: {first.text} Bad rows: {counted}. {remedy}")
 
 
-def check_has_responses(source: Source, tally: Tally) -> None:
+def raise_if_no_responses(source: Source, tally: Tally) -> None:
     total, log = Account(), ", ".join(source.reader.reading.logs)
     for account in tally.accounts.values():
         total.add(account)
@@ -67,13 +68,7 @@ def check_has_responses(source: Source, tally: Tally) -> None:
         raise InputError(f"{log} has no responses: all its rows are dropped ({reasons}). {advice}")
 
 
-def with_restarting_order(tally: Tally) -> frozenset[str]:
-    """The systems whose order goes against their times mostly for students in whom its numbers come twice."""
-    disorder = {name: account.disorder for name, account in tally.accounts.items()}
-    return frozenset(name for name, signs in disorder.items() if 2 * signs["restarts"] > signs["steps_back"])
-
-
-def to_order(source: Source, system: str, tally: Tally, study: Study) -> list[str]:
+def about_order(source: Source, system: str, tally: Tally, study: Study) -> list[str]:
     reading, account, found = source.reader.reading, tally.accounts[system], []
     signs, order = account.disorder, source.reader.layout.columns.get("order")
 
@@ -109,7 +104,9 @@ def to_order(source: Source, system: str, tally: Tally, study: Study) -> list[st
     return found
 
 
-def to_ids(reader: Reader, accounts: Mapping[str, Account], censuses: list[pd.DataFrame], items: pa.Table) -> list[str]:
+def about_ids(
+    reader: Reader, accounts: Mapping[str, Account], censuses: list[pd.DataFrame], items: pa.Table
+) -> list[str]:
     if reader.reading.ids != "checked" or not censuses:
         return []
     spellings = {(system, "student"): account.student_ids for system, account in accounts.items()}
@@ -122,7 +119,7 @@ def to_ids(reader: Reader, accounts: Mapping[str, Account], censuses: list[pd.Da
     return [objection for (system, role), one in spellings.items() if (objection := one.objection(role, system))]
 
 
-def to_copies(reading: Reading, system: str, account: Account, copied: pd.DataFrame) -> list[str]:
+def about_copies(reading: Reading, system: str, account: Account, copied: pd.DataFrame) -> list[str]:
     """If the user has said what to do with copies, the account gets a note instead."""
     own = copied[copied["system"] == system]
     if own.empty:

@@ -25,7 +25,7 @@ from kt_spark.arrays import (
 )
 from kt_spark.logs.source import Reader
 from kt_spark.prepare.decisions import Decisions
-from kt_spark.prepare.evidence.account import Tally, by_system
+from kt_spark.prepare.evidence.tally import Tally, by_system
 from kt_spark.prepare.rows import Rows
 
 NO_TIME = np.iinfo(np.int64).max
@@ -39,7 +39,7 @@ class Ordered:
     item: Index  # -1 if none.
     time: Index  # NO_TIME if none.
     # Rows of one student with the same order, or with the same time if there is no order, share a number.
-    moment: Index
+    tie_group: Index
     is_by_order: Mask  # False where the time decides, and the log's `order` does not.
 
 
@@ -65,10 +65,10 @@ def in_order(rows: Rows, reader: Reader, decisions: Decisions, tally: Tally) -> 
     student, time, time_decides = student[order], time[order], time_decides[order]
     numbers, item = [number[order] for number in numbers], codes(rows.item)
     if time_decides.any():
-        moment = group_ids(student, np.where(time_decides, time, 0), numbers[0].view(np.int64), numbers[1])
+        tie_group = group_ids(student, np.where(time_decides, time, 0), numbers[0].view(np.int64), numbers[1])
     else:
-        moment = np.cumsum(run_starts(student, *(numbers or [time])), dtype=np.int64)
-    ordered = Ordered(rows, student, item, time, moment, has_order & ~time_decides)
+        tie_group = np.cumsum(run_starts(student, *(numbers or [time])), dtype=np.int64)
+    ordered = Ordered(rows, student, item, time, tie_group, has_order & ~time_decides)
     if has_order:
         _count_disorder(ordered, ties[0][order] if reader.has_row_order else None, tally)
     return ordered
@@ -97,6 +97,7 @@ def _with_repeated_hour_told_apart(rows: Rows, student: Index, place: Index, dec
     if not repeated.size:
         return rows
     time = np.asarray(rows.time.fill_null(0)).copy()
+    # Clocks go back at most once in a month, so the month says which night this is.
     night = time[repeated] // (24 * 30 * _HOUR)
     order = sorting(student[repeated], night, place[repeated])
     repeated, starts = repeated[order], run_starts(student[repeated][order], night[order])
@@ -119,7 +120,7 @@ def _count_disorder(ordered: Ordered, place: Index | None, tally: Tally) -> None
     follows = ~run_starts(student) & ordered.is_by_order
     is_timed = (time != NO_TIME) & (np.roll(time, 1) != NO_TIME)
     steps_back = follows & is_timed & (time < np.roll(time, 1))
-    same_order = follows & ~run_starts(ordered.moment)
+    same_order = follows & ~run_starts(ordered.tie_group)
     other_item, other_time = run_starts(item), run_starts(time)
     reuses_number = same_order & other_time & (other_item | (item < 0))
     # The items of one quiz may share a number, but then they stand together in the file.

@@ -13,19 +13,13 @@ from kt_core.column_names import TRAINS_FOLDS
 from kt_core.manifest import StoredFile
 from kt_core.schemas import QUARANTINE, RESPONSES, with_extra_columns
 from kt_core.storage import paths
-from kt_core.storage.run_folder import RunFolder
 from kt_core.storage.workspace import Workspace
 from kt_core.training_sample import TrainingSample, key_of
 from kt_spark.arrays import columns_of
-from kt_spark.engine.distributed import Distributed, Engine
+from kt_spark.engine.distributed import Distributed
 from kt_spark.prepare.draw_samples import Sampler
 from kt_spark.prepare.evidence.account import BAD_ROW
 from kt_spark.prepare.examine import Examined
-
-
-def stored_blocks(engine: Engine, run: RunFolder, files: Sequence[StoredFile]) -> Distributed[pa.Table]:
-    """A run's responses, a file at a time."""
-    return engine.spread(files, len(files)).map(lambda file: run.read_table(file, use_threads=False))
 
 
 def write_responses(

@@ -69,6 +69,16 @@ def test_a_single_model_reads_a_frame_by_the_runs_rules_and_has_its_fallback(log
     assert made["p"].isna().equals(test["skill"].isna() | ids.duplicated())
 
 
+@pytest.mark.parametrize("pattern", ["%d/%m/%Y %H:%M:%S", "%m/%d/%Y %H:%M:%S"])
+def test_a_single_model_reads_later_dates_as_it_read_those_of_training(log, pattern):
+    def with_dates(rows):
+        return rows.assign(timestamp=rows["timestamp"].dt.strftime(pattern)).drop(columns="order")
+
+    fitted = coldstart.fit(model="pfa", frame=with_dates(log))
+    later = log[:2].assign(timestamp=pd.to_datetime(["2025-03-04", "2025-04-03"]))
+    np.testing.assert_allclose(fitted.predict(with_dates(later))["p"], coldstart.fit("pfa", log).predict(later)["p"])
+
+
 def test_a_single_model_names_the_row_and_column_at_fault(log):
     with pytest.raises(ColdstartError, match="the frame, row 4.*column 'correct'"):
         coldstart.fit("pfa", log.assign(correct=log["correct"].mask(log.index == 3, 7)))

@@ -1,0 +1,81 @@
+"""The tally: all the evidence that one task has gathered, which it reports to the driver to be added up."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kt_spark.arrays import Mask
+from kt_spark.prepare.evidence.account import Account
+from kt_spark.prepare.evidence.clues import Clues
+
+# A row that stops the run, even when bad rows are being set aside.
+FATAL = "fatal"
+
+
+class Located(Protocol):
+    """Rows that know where they came from."""
+
+    @property
+    def file(self) -> pa.Array: ...
+
+    @property
+    def row(self) -> pa.Array: ...
+
+
+class Example(NamedTuple):
+    file: int
+    row: int
+    text: str
+
+
+@dataclass
+class Tally:
+    accounts: defaultdict[str, Account] = field(default_factory=lambda: defaultdict(Account))
+    # The first row of each kind: BAD_ROW, FATAL, a clue from its time, or a sign of disorder.
+    examples: dict[str | int, Example] = field(default_factory=dict)
+    systems: set[str] = field(default_factory=set)  # Those that have rows which were not dropped on sight.
+    clues: Clues = field(default_factory=Clues)
+    # `Container.page_end`, by the number of the file.
+    page_ends: dict[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, tallies: Iterable[Tally]) -> Tally:
+        total = cls()
+        for tally in tallies:
+            total.clues.add(tally.clues)
+            total.systems |= tally.systems
+            total.page_ends |= tally.page_ends
+            for system, account in tally.accounts.items():
+                total.accounts[system].add(account)
+            for kind, example in tally.examples.items():
+                total.examples[kind] = min(example, total.examples.get(kind, example))
+        return total
+
+    def drop(self, systems: pa.Array, dropped: Mask, reason: str) -> None:
+        """Counts these rows as dropped. `systems` has the system of every row."""
+        if dropped.any():
+            for counted in pc.value_counts(systems.filter(dropped)).to_pylist():
+                self.accounts[counted["values"]].dropped[reason] += counted["counts"]
+
+    def remember(self, kind: str | int, rows: Located, found: Mask, text: pa.Array | str = "") -> None:
+        """Keeps the first of the rows `found`, so that a message can point to it."""
+        if found.any():
+            at = np.flatnonzero(found)
+            file, row = np.asarray(rows.file)[at], np.asarray(rows.row)[at]
+            first = np.argmin(file.astype(np.int64) << 40 | row)
+            said = text if isinstance(text, str) else text[at[first]].as_py()
+            example = Example(int(file[first]), int(row[first]), said)
+            self.examples[kind] = min(example, self.examples.get(kind, example))
+
+
+def by_system(systems: pa.Array) -> Iterable[tuple[str, Mask]]:
+    encoded = systems.dictionary_encode()
+    index = np.asarray(encoded.indices)
+    return ((name, index == code) for code, name in enumerate(encoded.dictionary.to_pylist()))
