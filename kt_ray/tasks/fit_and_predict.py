@@ -55,17 +55,12 @@ def _fit(task: Task) -> Fits:
     return fits
 
 
-def predict_table(task: Task, fits: Fits, table: pa.Table) -> pa.Table:
-    """Rows of `responses` as rows of `predictions`."""
-    return prediction_rows(table, task.name, *predict_responses(task.model, fits, task.fallback, table))
-
-
 def _write_predictions(task: Task, fits: Fits, receipt: FitPart) -> list[StoredFile]:
     """Counts them in the receipt, too."""
 
     def scored() -> Iterator[pa.Table]:
         for shard in shards(task, tested_rows(task)):
-            predicted = predict_table(task, fits, shard)
+            predicted = prediction_rows(shard, task.name, *predict_responses(task.model, fits, task.fallback, shard))
             if not pc.all(predicted["scored"]).as_py():
                 predicted = predicted.filter(predicted["scored"])
             receipt.rows += len(predicted)

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kt_core.manifest import FitPart
+from kt_ray.models.tabular import predict_responses
 from kt_ray.tasks import saving
-from kt_ray.tasks.fit_and_predict import predict_table
 from kt_ray.tasks.plan import Task
 from kt_ray.tasks.shards import HISTORY_COLUMNS, shards, tested_rows
 
@@ -40,15 +40,19 @@ def write_states(task: Task) -> None:
         extended = pa.concat_tables(
             [shard, pa.table(next_response).select(shard.column_names).cast(shard.schema)],
         )
-        made = predict_table(task, fits, extended).slice(len(shard))
+        made = predict_responses(task.model, fits, task.fallback, extended)
+        p_next, p_mastered, fallback = (values[len(shard) :] for values in made)
         states = {
-            "system": pa.repeat(task.system, len(made)),
-            **{name: made[name] for name in ("student", "skill", "model", "p_mastered")},
-            "p_next": made["p"],
+            "system": pa.repeat(task.system, len(practised)),
+            "student": practised["student"],
+            "skill": practised["skill"],
+            "model": pa.repeat(task.name, len(practised)),
+            "p_mastered": pa.array(p_mastered, from_pandas=True),
+            "p_next": p_next,
             "opportunities": practised["opportunity_max"],
             "last_practised": practised["timestamp_max"],
-            "fallback": made["fallback"],
+            "fallback": fallback,
         }
         receipt.files.append(task.workspace.write_table(f"{task.part}.{number:05}.parquet", pa.table(states)))
-        receipt.rows += len(made)
+        receipt.rows += len(practised)
     task.receipt.write_text(receipt.model_dump_json())

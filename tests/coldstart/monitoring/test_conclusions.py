@@ -66,8 +66,7 @@ def test_a_model_on_other_folds_does_not_lose_to_itself(tmp_path):
     run = coldstart.run(log, tmp_path / "run", models="bkt", predictions={"same": {"file": str(tmp_path / "p.csv")}})
     leads = run.differences.query("scope != 'skill' and metric == 'auc_within_fold' and se > 0")
     seeming_losses = leads[leads["value"] + 2 * leads["se"] < 0]
-    assert len(seeming_losses) > len(leads) / 4 and leads["note"].str.contains("pooled").all()
-    assert (leads["high"] < 0).mean() <= 0.05  # As often as 95% intervals may.
+    assert len(seeming_losses) and (leads["high"] > 0).all() and leads["note"].str.contains("pooled").all()
     assert "cannot tell bkt from same" in run.findings["default"][0]
     page = " ".join((tmp_path / "run/report.html").read_text().split())
     assert "The predictions of same were made elsewhere" in page and "The models never saw" not in page
