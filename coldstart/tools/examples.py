@@ -12,7 +12,7 @@ _FOLDERS = ("conf", "examples", "jobs")
 def copy_examples(folder: Path) -> list[Path]:
     """The files written. None is, if any is there already."""
     installed = [Path(str(file.locate())) for file in files("kt-coldstart") or [] if file.parent.name in _FOLDERS]
-    checkout = Path(__file__).parents[1]  # An editable install leaves them there.
+    checkout = Path(__file__).parents[2]  # An editable install leaves them there.
     sources = installed or [file for name in _FOLDERS for file in (checkout / name).glob("[!_]*")]
     targets = [folder / file.parent.name / file.name for file in sources]
     if taken := [target for target in targets if target.exists()]:

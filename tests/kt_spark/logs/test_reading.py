@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from kt_core.errors import ColdstartError
 from kt_core.hashing import hash_text
+from kt_spark.engine.distributed import Engine
 from kt_spark.logs import pieces
 from kt_spark.logs.files import json_records
 from kt_spark.logs.values.times import Clock, parse_times
@@ -351,10 +352,10 @@ def test_a_system_with_nothing_before_until_is_counted(tmp_path):
 
 def equal_whole_and_in_parts(path, is_cut, options):
     whole, manifest = prepare(path, out=path.parent / "whole", **options)
-    dealt = mock.Mock(wraps=pieces.dealt)
-    with mock.patch.multiple(pieces, BYTES_PER_PIECE=10_000, dealt=dealt):
+    spy = mock.patch.object(Engine, "balanced_bundles", autospec=True, side_effect=Engine.balanced_bundles)
+    with mock.patch.object(pieces, "BYTES_PER_PIECE", 10_000), spy as bundled:
         cut, own = prepare(path, out=path.parent / "cut", **options)
-    assert (len(dealt.call_args.args[1]) > 5) == is_cut
+    assert (len(bundled.call_args.args[1]) > 5) == is_cut
     pd.testing.assert_frame_equal(cut, whole)
     assert own["rows"] == manifest["rows"]
     return own["rows"]
