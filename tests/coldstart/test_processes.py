@@ -117,7 +117,8 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(cli, finished, log_fil
     finally:
         os.killpg(process.pid, signal.SIGINT) if how == "ctrl-c" else process.kill()
     assert process.wait(60) == (1 if how == "ctrl-c" else -signal.SIGKILL)
-    wait_until(lambda: not marked(mark), 5 if how == "ctrl-c" else 40)
+    # Once it is orphaned, one of Ray's agents may wait a minute before it exits.
+    wait_until(lambda: not marked(mark), 5 if how == "ctrl-c" else 90)
     assert "Traceback" not in (tmp_path / "said").read_text()
     with pytest.raises(coldstart.ColdstartError, match="not finished"):
         coldstart.load(run)
