@@ -28,7 +28,7 @@ from kt_spark.study import Study
 _FRAME_ROW = "coldstart frame row"
 # There are no folds here: every student is in this one.
 _FOLD = 0
-_MOST_SECONDS = 1e11
+_MOST_SECONDS = 1e11  # A larger time is a count of milliseconds or less.
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,7 +129,8 @@ class _Prepared(NamedTuple):
 def _prepare(frame: pd.DataFrame, reading: Reading, study: Study) -> _Prepared:
     with as_file(frame.assign(**{_FRAME_ROW: np.arange(len(frame))})) as path:
         try:
-            source = open_source(reading.model_copy(update={"logs": [path]}), study, None, InProcessEngine)
+            of_file = reading.model_copy(update={"logs": [path]})
+            source = open_source(of_file, study, run_folder=None, start_spark=lambda: None)
             log = examine(InProcessEngine(), DEFAULT_SYSTEM, source, study)
             if log.objections:
                 raise InputError("\n".join(log.objections))

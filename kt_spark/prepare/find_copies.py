@@ -21,7 +21,8 @@ from kt_spark.prepare.merge_responses import Responses
 KEY = ["system", "pattern"]
 _REPEAT = "the same item and skill"
 _COUNTS = ["pairs", "both_right", "both_wrong"]
-# A pattern is copying if the rarer answer comes twice this often, and the answers differ at most this share as often.
+# A pattern counts as copying if it has at least 12 pairs of right answers and 12 of wrong ones, and if the pairs whose
+# answers differ are at most a tenth as many as the rarer of those.
 _FEWEST_COPIES, _MOST_EXCEPTIONS = 12, 0.1
 # Students do submit an answer twice now and then: up to this share of a log.
 _USUAL_SHARE_OF_REPEATS = 0.05
