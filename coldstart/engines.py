@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,7 +20,7 @@ from kt_ray.models.neural.base import NeuralModel
 
 if TYPE_CHECKING:
     from kt_ray.models.base import Model
-    from kt_ray.tasks.plan import Task
+    from kt_ray.tasks.task import Task
     from kt_spark.engine.spark import SparkEngine
 
 _LONGEST_TEMP_FOLDER = 20  # Ray adds about 85 bytes, and a socket's path is limited to 107.
@@ -102,19 +102,21 @@ class Engines:
         """For when neither engine is needed again."""
         self._stopping.append(self._beside.submit(self._cleanup.pop_all().close))
 
-    def run_tasks(self, work: Callable[[Task], None], tasks: Sequence[Task], progress: Progress) -> None:
+    def run_tasks(self, tasks: Sequence[Task], progress: Progress) -> None:
+        if not tasks:
+            return
         settings = self._settings.ray
         packages = _packages_of(tasks)
         if settings.uses_jobs_api:
             from kt_ray.engine import job
 
             code = copy_packages(packages, _scratch(self._cleanup))
-            job.submit(work, tasks, settings, progress, code, _scratch(self._cleanup))
+            job.submit(tasks, settings, progress, code, _scratch(self._cleanup))
         else:
             self.ray(packages)
             from kt_ray.engine import runner
 
-            runner.run_tasks(work, tasks, settings, progress, bool(self._embedded_ray) and settings.cpus is None)
+            runner.run_tasks(tasks, settings, progress, bool(self._embedded_ray) and settings.cpus is None)
 
 
 def _scratch(cleanup: ExitStack, parent: str | None = None) -> Path:
@@ -128,7 +130,7 @@ def _candidates(model: Model) -> Sequence[Model]:
 
 
 def _modules_needed_by(models: Sequence[Model]) -> list[str]:
-    modules = ["kt_ray.tasks.fit_and_predict"]
+    modules = ["kt_ray.tasks.fit", "kt_ray.tasks.predict"]
     if any(isinstance(_candidates(model)[0], NeuralModel) for model in models):
         modules.append("kt_ray.models.neural.training")
     return modules
@@ -136,6 +138,6 @@ def _modules_needed_by(models: Sequence[Model]) -> list[str]:
 
 def _packages_of(tasks: Sequence[Task]) -> list[str]:
     """Ours, and those of the user's own models. A class from a script or notebook travels by value."""
-    models = [one for task in tasks for one in _candidates(task.model)]
+    models = [one for task in tasks for model in task.models for one in _candidates(model)]
     theirs = {type(model).__module__.partition(".")[0] for model in models} - {"__main__", "kt_ray"}
     return ["kt_core", "kt_ray", *(["coldstart", *sorted(theirs)] if theirs else [])]

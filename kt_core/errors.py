@@ -36,6 +36,12 @@ class SetupError(ColdstartError):
     """The machine or cluster lacks something that the run needs."""
 
 
+class ClusterLostError(ColdstartError):
+    """Nothing is wrong with the command, so it may well work if it is tried again."""
+
+    status = 1
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The sentence that follows an unknown name: the nearest choice, or else all of them."""
     known = list(choices)

@@ -71,6 +71,12 @@ class PrepareStage(Stage):
     release: str | None = None  # A digest of the code that read the logs.
     # The `max_training_responses` that the training samples were cut down to, or None if they hold everyone.
     sampled_to: int | None = None
+    # For each file of `training/`: the systems that it has, and the lowest and highest `lot` of each.
+    training_lots: dict[str, dict[str, tuple[float, float]]] = {}
+
+    def layout(self) -> str:
+        """A digest of how the responses are dealt among files, which depends on the cluster that wrote them."""
+        return digest([[file.path, file.rows, file.size] for file in self.within("responses")])
 
 
 class EvaluateStage(Stage):
@@ -94,16 +100,26 @@ class PredictionCounts(Record):
     rows: int = 0
     fallback: int = 0
     with_state: int = 0  # Rows that have P(mastered).
-    seconds: float = 0.0  # Of CPU time.
+    seconds: float = 0.0  # Of CPU time, to fit and to predict.
+
+    @classmethod
+    def summed(cls, counts: Iterable[PredictionCounts]) -> PredictionCounts:
+        listed = list(counts)
+        totals = {name: sum(getattr(one, name) for one in listed) for name in PredictionCounts.model_fields}
+        return PredictionCounts.model_validate(totals | {"seconds": round(totals["seconds"], 3)})
 
 
-class FitPart(Output, PredictionCounts):
-    """What one Ray task did: some skills of a per-skill model, or one fold of a whole-log model."""
+class FitPart(Output):
+    """Fitted models that are saved together: some skills of a per-skill model, or one fold of a whole-log model."""
 
     name: str
     system: str
     skills: tuple[str, str] | None  # The first and the last.
     folds: tuple[int, ...]
+    seconds: float = 0.0  # Of CPU time.
+    was_given_gpu: bool = False
+    # What it ran on: `cpu`, or a GPU's name. None where that is not known.
+    device: str | None = None
 
 
 class ModelDescription(Record):
@@ -122,6 +138,8 @@ class Fit(Stage, PredictionCounts):
     description: ModelDescription | None = None
     own_code: str | None = None  # A digest of all of the user's code and data that the model uses.
     weights: str | None = None  # A digest of what it learned. Equal digests mean the same models.
+    # The `PrepareStage.layout` whose files its own match, row for row. None if they match none.
+    layout: str | None = None
     missing: int = 0  # Rows for which a given prediction is null.
     systems: dict[str, PredictionCounts] = {}
     parts: list[FitPart] = []
@@ -195,6 +213,7 @@ class Manifest(Record):
     window: WindowDates = Field(default_factory=WindowDates)
     versions: dict[str, str] = {}
     timings: dict[str, float] = {}
+    task_seconds: dict[str, list[float]] = {}  # The CPU time of each Ray task, by step: `fit` or `predict`.
     inputs: dict[str, InputFacts] = {}
     systems: dict[str, SystemFacts] = {}
     rows: RowAccount = Field(default_factory=RowAccount)

@@ -21,7 +21,7 @@ def prediction_rows(
     n = len(responses)
     kept = [name for name in responses.column_names if name != TRAINS_FOLDS and not name.startswith(LOGGED)]
     predicted = {
-        "model": pa.repeat(model, n),
+        "model": pa.DictionaryArray.from_arrays(np.zeros(n, np.int32), [model]),
         "p": pa.array(p, from_pandas=True),
         "p_mastered": pa.nulls(n, pa.float64()) if p_mastered is None else pa.array(p_mastered, from_pandas=True),
         "fallback": pa.repeat(False, n) if fallback is None else pa.array(fallback),

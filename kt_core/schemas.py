@@ -34,6 +34,12 @@ _RESPONSE = {
 RESPONSES = pa.schema(_RESPONSE | {TRAINS_FOLDS: _COUNT})
 PREDICTIONS = pa.schema(_RESPONSE | {"model": _TEXT, "p": _NUMBER, "p_mastered": _NUMBER, "fallback": _FLAG})
 
+# The rows that some fold trains on. `lot` is a number from 0 to 1 that is drawn from the student's id.
+TRAINING = pa.schema(
+    {name: _RESPONSE[name] for name in ("system", "student", "position", "timestamp", "item", "skill", "correct")}
+    | {TRAINS_FOLDS: _COUNT, "lot": _NUMBER}
+)
+
 QUARANTINE = pa.schema(
     {"system": _TEXT, "file": _TEXT, "row": _COUNT, "student": _TEXT, "item": _TEXT, "problem": _TEXT}
 )
@@ -102,8 +108,17 @@ CHANGES = pa.schema(
 )
 
 
+def is_repeating_text(field: pa.Field) -> bool:
+    """For a column of student rows: whether it is best held as a dictionary."""
+    return bool(getattr(field.type, "value_type", field.type) == _TEXT) and field.name != "response_id"
+
+
 def with_extra_columns(schema: pa.Schema, columns: Mapping[str, pa.Array | pa.ChunkedArray]) -> pa.Table:
-    """A table with the schema's columns, and after them any others that `columns` has."""
-    extra = [pa.field(name, column.type) for name, column in columns.items() if name not in schema.names]
-    whole = pa.schema([*schema, *extra])
-    return pa.table({name: columns[name] for name in whole.names}).cast(whole)
+    """A table with the schema's columns, and after them any others that `columns` has. Dictionaries stay so."""
+    typed = {}
+    for field in schema:
+        column = columns[field.name]
+        typed[field.name] = (
+            column if getattr(column.type, "value_type", None) == field.type else column.cast(field.type)
+        )
+    return pa.table(typed | {name: column for name, column in columns.items() if name not in typed})

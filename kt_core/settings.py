@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import sys
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -13,6 +14,7 @@ from kt_core.metrics import METRICS
 from kt_core.ranges import parse_range
 
 DEFAULT_SYSTEM = "default"
+MAX_FOLDS = 50
 
 
 def _split_commas(value: Any) -> Any:
@@ -196,6 +198,7 @@ class Ray(Section):
     memory_gb_per_fit: Annotated[float, Field(gt=0)] | None = None
     retries: Annotated[int, Field(ge=0)] = 2
     wait_for_nodes_seconds: Annotated[float, Field(ge=0)] = 0
+    lost_contact_seconds: Annotated[float, Field(gt=0)] = 600
 
     @property
     def uses_jobs_api(self) -> bool:
@@ -218,14 +221,14 @@ class Settings(Reading):
         BeforeValidator(_split_commas),
         AfterValidator(_distinct),
     ] = []
-    folds: Annotated[int, Field(ge=2, le=50)] = 5
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] = 5
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     models: Names | None = None
     model_settings: dict[str, dict[str, Any]] = {}
     explain: bool = False
     predictions: dict[str, GivenPredictions] = {}
-    max_training_responses: Positive = 2_000_000
+    max_training_responses: Positive | Literal["all"] = 2_000_000
     evaluation: Evaluation = Evaluation()
 
     since: str | None = None
@@ -240,6 +243,10 @@ class Settings(Reading):
 
     ray: Ray = Ray()
     spark: Spark = Spark()
+
+    @property
+    def training_budget(self) -> int:
+        return sys.maxsize if self.max_training_responses == "all" else self.max_training_responses
 
     def readings(self) -> dict[str, Reading]:
         """Each system's own settings, laid over the shared ones."""

@@ -5,6 +5,7 @@ A set of folds is written as the bits of one integer: 0b101 means folds 0 and 2.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kt_core.hashing import Hashes, combine, hash_text
-from kt_core.manifest import Manifest, StoredFile
+from kt_core.manifest import Manifest, StoredFile, SystemFacts
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY, SAMPLE_ANSWERS, SAMPLE_KEYS
 from kt_core.storage import paths, version_1
 from kt_core.storage.location import table_of
@@ -53,8 +54,9 @@ class TrainingSample:
             return _of_version_1(frame(paths.CENSUS), frame(version_1.ITEMS), manifest)
         return cls(frame(paths.SAMPLE_ITEMS), frame(paths.SAMPLE_SKILLS), frame(paths.SAMPLE_ANSWERS))
 
-    def fallback(self, system: str, n_folds: int) -> NDArray[np.float64]:
-        return fallback_rates(self.answers[self.answers["system"] == system], n_folds)
+    def fallbacks(self, systems: Mapping[str, SystemFacts]) -> dict[str, NDArray[np.float64]]:
+        """The `fallback_rates` of each system."""
+        return {name: fallback_rates(own, len(systems[name].folds)) for name, own in self.answers.groupby("system")}
 
 
 def fallback_rates(answers: pd.DataFrame, n_folds: int) -> NDArray[np.float64]:

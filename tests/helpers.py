@@ -39,13 +39,25 @@ def prepare(*logs, out=None, **settings):
     return responses.reset_index(drop=True), manifest
 
 
-def stored_predictions(folder, frame, n_files=1):
-    """A frame as the `predictions` of a run, for the code that evaluates them."""
+def stored_predictions(folder, frame, n_files=1, matching_models=None):
+    """A frame as the `predictions` of a run: in files that match row for row, or else in the order that it has."""
     workspace = Workspace(RunFolder.of(str(folder)), "made")
     frame = frame if "fallback" in frame else frame.assign(fallback=False)
-    parts = (frame.iloc[rows] for rows in np.array_split(np.arange(len(frame)), n_files))
-    tables = (pa.Table.from_pandas(part, preserve_index=False) for part in parts)
-    return Predictions(workspace.run, [workspace.write_table(f"{k}.parquet", table) for k, table in enumerate(tables)])
+
+    def stored(name, rows):
+        table = pa.Table.from_pandas(rows, preserve_index=False)
+        fields = [field.with_type(pa.string()) if field.type == pa.large_string() else field for field in table.schema]
+        return workspace.write_table(f"{name}.parquet", table.cast(pa.schema(fields)))
+
+    if matching_models is None:
+        parts = np.array_split(np.arange(len(frame)), n_files)
+        return Predictions(workspace.run, [stored(k, frame.iloc[rows]) for k, rows in enumerate(parts)])
+    frame = in_order(frame)
+    matching = [
+        tuple(stored(f"{model}{k}", block[block["model"] == model]) for model in matching_models)
+        for k, block in frame.groupby(pd.factorize(frame["student"])[0] % n_files)
+    ]
+    return Predictions(workspace.run, [file for files in matching for file in files], matching)
 
 
 def manifest_of(run):

@@ -60,7 +60,7 @@ def changes_between(before: RunTables, after: RunTables, engines: Engines) -> pd
         raise RunFolderError(f"{before!r} and {after!r} share no model or no system, so they cannot be compared.")
     if not _can_pair(before, after):
         return _unpaired_changes(before, after)
-    sides = [Predictions(run.folder, run.ledger.predictions(models)) for run in (before, after)]
+    sides = [Predictions.of(run.folder, run.ledger, models) for run in (before, after)]
     for side in sides:
         side.run.check(side.files)
     return paired_changes(engines.spark(), sides[0], sides[1], models, after.evaluation)

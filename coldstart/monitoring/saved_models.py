@@ -13,7 +13,7 @@ from kt_core.manifest import Manifest, PrepareStage, SystemFacts
 from kt_core.settings import Reading, Settings
 from kt_core.storage import paths
 from kt_core.storage.run_folder import RunFolder
-from kt_ray.tasks.plan import SavedFit
+from kt_ray.tasks.saving import SavedFit
 
 _INHERITED = (*Reading.model_fields, "systems", "folds", "seed")
 

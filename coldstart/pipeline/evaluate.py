@@ -32,7 +32,7 @@ def evaluate(run: OpenRun, again: bool = False) -> None:
         has_own_folds = all("fold" in log.columns for log in manifest.inputs.values())
         tables, facts = evaluate_predictions(
             run.engines.spark(),
-            Predictions(run.folder, manifest.predictions()),
+            Predictions.of(run.folder, manifest, list(fits)),
             list(fits),
             settings,
             run.settings.groups,
@@ -44,10 +44,10 @@ def evaluate(run: OpenRun, again: bool = False) -> None:
                 f"Spark read {facts['predictions']:,} predictions in {run.folder}, where {written:,} were written. "
                 "Check that every machine sees the same folder, and repeat the run with --overwrite."
             )
-        files = [
-            run.draft.workspace.write_table(paths.table(name), table_of(table, RESULT_TABLES[name]))
-            for name, table in tables.items()
-        ]
+        files = []
+        for name, parts in tables.items():
+            typed = (table_of(part, RESULT_TABLES[name]) for part in parts)
+            files.append(run.draft.workspace.write_tables(paths.table(name), RESULT_TABLES[name], typed))
         if done is None or done.id != stage_id:
             manifest.forget_report()
         manifest.stages.evaluate = EvaluateStage(

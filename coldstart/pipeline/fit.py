@@ -1,13 +1,12 @@
 """The fit stage: `responses/` in; `models/`, `predictions/` and `parameters.parquet` out.
 
-It decides which models' stored work still holds, does the rest, and checks that every response was predicted.
+It decides which models' stored work still holds, has `train` and `predict` do the rest, and checks that every response
+was predicted.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import pyarrow as pa
 
@@ -17,19 +16,18 @@ from coldstart.configuration.differences import differences
 from coldstart.configuration.registry import restore
 from coldstart.pipeline import responses
 from coldstart.pipeline.open_run import OpenRun
+from coldstart.pipeline.predict import predict
 from coldstart.pipeline.release import release_digest
 from coldstart.pipeline.requests import ModelRequest
+from coldstart.pipeline.train import train
 from kt_core.errors import RunFolderError
-from kt_core.manifest import Fit, FitPart, PredictionCounts, Stage, count_rows, digest
+from kt_core.manifest import Fit, Stage, count_rows, digest
 from kt_core.schemas import PARAMETERS
 from kt_core.storage import paths
-from kt_core.storage.workspace import not_shared
-from kt_core.training_sample import TrainingSample
 from kt_ray.tasks import saving
-from kt_ray.tasks.fit_and_predict import run_task
-from kt_ray.tasks.plan import SavedFit, Task, plan
+from kt_ray.tasks.saving import SavedFit
 from kt_spark.external_predictions import ExternalPredictions
-from kt_spark.stored_responses import stored_blocks
+from kt_spark.stored_responses import StoredResponses
 
 
 def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) -> None:
@@ -51,15 +49,12 @@ def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) ->
         return
 
     with console.stage("fit", manifest.timings) as progress:
-        made = {name: _join_given(run, name, request) for name, request in to_do.items() if request.given}
-        tasks = _plan(run, {name: request for name, request in to_do.items() if request.model})
-        done = {(task.name, task.part): None if again else _finished_part(run, task) for task in tasks}
-        if waiting := [task for task in tasks if done[task.name, task.part] is None]:
-            run.engines.run_tasks(run_task, waiting, progress)
-        parts = defaultdict(list)
-        for task in tasks:
-            parts[task.name].append(done[task.name, task.part] or read_receipt(task))
-        made |= {name: _fit_of(run, name, to_do[name], own) for name, own in parts.items()}
+        made = {name: _new_fit(run, name, request) for name, request in to_do.items()}
+        train(run, {name: (made[name], one) for name, one in to_do.items() if one.kind == "fitted"}, again, progress)
+        predict(run, {name: (made[name], one) for name, one in to_do.items() if one.model}, progress)
+        for name, request in to_do.items():
+            if request.given:
+                _join_given(run, name, request, made[name])
         for name in to_do:
             _check_all_predicted(run, name, made[name])
             manifest.fits[name] = made[name]
@@ -109,98 +104,33 @@ def _earlier_request(run: OpenRun, name: str) -> ModelRequest:
     )
 
 
-def _plan(run: OpenRun, requests: dict[str, ModelRequest]) -> list[Task]:
-    if not requests:
-        return []
-    files, census = responses.whole_files(run), responses.read_census(run.folder, run.manifest)
-    tasks = []
-    for name, request in requests.items():
-        assert request.model is not None
-        trained_in = run.source if request.saved and run.source else run
-        fit_id = _fit_id(run, name, request)
-        tasks += plan(
-            request.model,
-            census,
-            run.manifest.systems,
-            TrainingSample.read(trained_in.folder, trained_in.manifest),
-            prepared=run.folder,
-            responses=files,
-            workspace=run.draft.fit_workspace(fit_id),
-            name=name,
-            fit_id=fit_id,
-            seed=run.settings.seed,
-            saved=request.saved,
-            own_code=request.code_to_import,
-        )
-    return tasks
-
-
-def _finished_part(run: OpenRun, task: Task) -> FitPart | None:
-    """From the stored fit, if only its other parts are damaged; or from a command that was cut short."""
-    stored = run.manifest.fits.get(task.name)
-    candidates = (
-        [part for part in stored.parts if part.name == task.part] if stored and stored.id == task.fit_id else []
-    )
-    if task.receipt.exists():
-        try:
-            candidates.append(FitPart.model_validate_json(task.receipt.read_bytes()))
-        except ValueError:
-            task.receipt.remove()
-    for part in candidates:
-        if count_rows(part.within(paths.PREDICTIONS)) == part.rows and run.folder.is_whole(part.files):
-            return part
-    return None
-
-
-def read_receipt(task: Task) -> FitPart:
-    """Of a task that Ray has reported as done."""
-    if not task.receipt.exists():
-        raise not_shared(task.workspace.run, task.receipt.name, "Ray's workers")
-    part = FitPart.model_validate_json(task.receipt.read_bytes())
-    task.workspace.confirm(part.files, "Ray's workers")
-    return part
-
-
-def _fit_of(run: OpenRun, name: str, request: ModelRequest, parts: list[FitPart]) -> Fit:
-    by_system = defaultdict(list)
-    for part in parts:
-        by_system[part.system].append(part)
-    made = Fit(
+def _new_fit(run: OpenRun, name: str, request: ModelRequest) -> Fit:
+    """Its record in the manifest, which the steps then fill in."""
+    return Fit(
         id=_fit_id(run, name, request),
         basis=run.manifest.basis(),
+        layout=run.require(run.manifest.stages.prepare, "prepare").layout(),
         kind=request.kind,
         settings=request.settings,
         description=request.description,
         own_code=request.own_code,
-        systems={system: _summed(own) for system, own in by_system.items()},
-        parts=parts,
-        **_summed(parts).model_dump(),
+        weights=request.saved.fit.weights if request.saved else None,
     )
-    learned = [request.settings, [file.checksum for file in made.saved_models()]]
-    made.weights = request.saved.fit.weights if request.saved else digest(learned)
-    return made
 
 
-def _summed(parts: Sequence[FitPart]) -> PredictionCounts:
-    totals = {name: sum(getattr(part, name) for part in parts) for name in PredictionCounts.model_fields}
-    return PredictionCounts.model_validate(totals | {"seconds": round(totals["seconds"], 2)})
-
-
-def _join_given(run: OpenRun, name: str, request: ModelRequest) -> Fit:
+def _join_given(run: OpenRun, name: str, request: ModelRequest, made: Fit) -> None:
     assert request.given is not None
-    blocks = stored_blocks(run.engines.spark(), run.folder, responses.whole_files(run))
     n_systems = sum(1 for facts in run.manifest.systems.values() if facts.rows.kept)
     allow_missing = run.settings.evaluation.missing_predictions == "shared_rows"
+    stored = StoredResponses(run.folder, responses.whole_files(run))
     given = ExternalPredictions(
-        run.engines.spark(), blocks, name, request.given, request.snapshot, n_systems, allow_missing
+        run.engines.spark(), stored, name, request.given, request.snapshot, n_systems, allow_missing
     )
-    fit_id = _fit_id(run, name, request)
-    files = given.write(run.draft.workspace, fit_id)
-    run.draft.workspace.confirm(files, "Spark's executors")
+    made.files = given.write(run.draft.workspace, digest([made.id, made.layout]))
+    run.draft.workspace.confirm(made.files, "Spark's executors")
     if request.snapshot is not None:
         request.snapshot.confirm_unchanged()
-    counts: dict[str, Any] = {"rows": count_rows(files), "missing": given.missing}
-    return Fit(id=fit_id, basis=run.manifest.basis(), kind="given", settings=request.settings, files=files, **counts)
+    made.rows, made.missing = count_rows(made.files), given.missing
 
 
 def _check_all_predicted(run: OpenRun, name: str, made: Fit) -> None:
@@ -217,7 +147,7 @@ def _conclude(run: OpenRun) -> None:
     manifest, tables = run.manifest, [PARAMETERS.empty_table()]
     for name, own in manifest.fits.items():
         saved = run.source.saved_fit(name) if run.source and own.kind == "frozen" else SavedFit(run.folder, own)
-        tables += [saving.read_parameters(saved, part) for part in saved.fit.parts]
+        tables += saved.run.root.for_each(partial(saving.read_parameters, saved), saved.fit.parts)
     parameters = run.draft.workspace.write_table(paths.table("parameters"), pa.concat_tables(tables))
     stage_id = digest([[own.id, own.weights] for own in manifest.fits.values()])
     if manifest.stages.fit is None or manifest.stages.fit.id != stage_id:

@@ -20,6 +20,7 @@ from kt_core.storage.draft import UNLISTED, Draft
 from kt_core.storage.location import Location
 from kt_core.storage.lock import locked
 from kt_core.storage.run_folder import RunFolder
+from kt_core.storage.uris import is_uri
 
 AnyStage = TypeVar("AnyStage", bound=Stage)
 
@@ -126,7 +127,7 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     """So that a later stage finds them from any directory."""
 
     def absolute(path: str | None) -> str | None:
-        return path if path is None or "://" in path else Location.of(path).path
+        return path if path is None or is_uri(path) else Location.of(path).path
 
     given = {name: one.model_copy(update={"file": absolute(one.file)}) for name, one in settings.predictions.items()}
     paths = {name: absolute(getattr(settings, name)) for name in ("out", "models_from", "baseline")}

@@ -13,7 +13,7 @@ from kt_core.errors import SettingsError
 from kt_core.manifest import ModelDescription
 from kt_core.settings import GivenPredictions, Settings
 from kt_ray.models.base import Model
-from kt_ray.tasks.plan import SavedFit
+from kt_ray.tasks.saving import SavedFit
 from kt_spark.logs.files.listing import Snapshot, list_files
 
 REFIT = "-refit"

@@ -18,7 +18,7 @@ from kt_spark.engine.distributed import Distributed
 from kt_spark.prepare.census import census_of, summed_census
 from kt_spark.prepare.draw_samples import Sampler, cut_queues, describe_samples, plan_samples, training_shares
 from kt_spark.prepare.write import write_responses
-from kt_spark.stored_responses import stored_blocks
+from kt_spark.stored_responses import StoredResponses, by_student
 
 
 def read_census(folder: RunFolder, manifest: Manifest) -> pd.DataFrame:
@@ -42,7 +42,7 @@ def write(
     census: pd.DataFrame,
 ) -> None:
     """Draws the samples from `outlines`, writes the responses, and enters the files in `stage`."""
-    workspace, budget = run.draft.workspace, run.settings.max_training_responses
+    workspace, budget = run.draft.workspace, run.settings.training_budget
     files = [workspace.write_table(paths.CENSUS, table_of(census, CENSUS))]
     samples = [TrainingSample.read(run.source.folder, run.source.manifest)] if run.source else []
     sampler = _sampler(run, census)
@@ -53,8 +53,10 @@ def write(
         for system, share in training_shares(samples[-1], sampler, budget).items():
             run.manifest.systems[system].training_share = share
     stage.sampled_to = _budget_if_it_binds(run, sampler)
-    written = write_responses(blocks, sampler, samples, workspace, digest([stage.id, stage.sampled_to]))
-    workspace.confirm(written, "Spark's executors")
+    written, training = write_responses(blocks, sampler, samples, workspace, digest([stage.id, stage.sampled_to]))
+    stage.training_lots = {file.path: lots for file, lots in training}
+    files += [file for file, _ in training]
+    workspace.confirm([*files, *written], "Spark's executors")
     n_written, n_counted = count_rows(written), int(census["responses"].sum())
     if n_written != n_counted:
         raise RunFolderError(
@@ -72,7 +74,9 @@ def redraw_samples_if_changed(run: OpenRun) -> None:
         return
     refuse_other_budget(run)
     with console.stage("sample", run.manifest.timings):
-        blocks = stored_blocks(run.engines.spark(), run.folder, whole_files(run))
+        blocks = StoredResponses(run.folder, whole_files(run)).blocks(run.engines.spark())
+        if stored.format_version == 1:
+            blocks = blocks.map(by_student)
         of_students = [file for path in (paths.STUDENTS, version_1.FOLDS) if (file := stored.find(path))]
         unaffected = [*stored.within(paths.QUARANTINE), *of_students]
         stage = stored.model_copy(update={"files": unaffected, "format_version": FORMAT_VERSION})
@@ -91,8 +95,8 @@ def _sampler(run: OpenRun, census: pd.DataFrame) -> Sampler | None:
     """None if nothing is fitted."""
     if run.source is not None and not run.settings.refit:
         return None
-    return plan_samples(census, run.manifest.systems, run.settings.max_training_responses, run.settings.seed)
+    return plan_samples(census, run.manifest.systems, run.settings.training_budget, run.settings.seed)
 
 
 def _budget_if_it_binds(run: OpenRun, sampler: Sampler | None) -> int | None:
-    return None if sampler is None or sampler.takes_everyone else run.settings.max_training_responses
+    return None if sampler is None or sampler.takes_everyone else run.settings.training_budget

@@ -203,9 +203,9 @@ def account_of(system: SystemFacts) -> pd.DataFrame:
 
 def fits(view: SystemView) -> Table:
     ledger = view.results.ledger
-    share, budget = ledger.systems[view.system].training_share, ledger.settings["max_training_responses"]
+    share = ledger.systems[view.system].training_share
     trained_on = {
-        "fitted": "all training students" if share == 1 else f"a sample of up to {budget:,} responses ({share:.0%})",
+        "fitted": "all training students" if share == 1 else f"a sample of {share:.0%} of the responses",
         "frozen": "saved models",
         "given": "predictions given",
     }
@@ -218,6 +218,7 @@ def fits(view: SystemView) -> Table:
                 "trained on": trained_on[fit.kind],
                 "fallback rows": own.fallback if own else 0,
                 "rows missing": fit.missing,
+                "fitted on": ", ".join(sorted({part.device or "unknown" for part in fit.parts})) or "-",
                 "CPU seconds": f"{own.seconds:.1f}" if own else "-",
             }
         )

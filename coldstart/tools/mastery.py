@@ -11,7 +11,7 @@ from coldstart import console
 from coldstart.configuration.gathering import Raw, settle
 from coldstart.engines import Engines
 from coldstart.monitoring.saved_models import SourceRun
-from coldstart.pipeline.fit import read_receipt
+from coldstart.pipeline import receipts
 from coldstart.pipeline.open_run import opened
 from coldstart.pipeline.prepare import prepare
 from coldstart.pipeline.requests import ModelRequest
@@ -25,8 +25,8 @@ from kt_core.storage.location import Location
 from kt_core.storage.run_folder import RunFolder, new_file
 from kt_core.storage.workspace import Workspace
 from kt_core.training_sample import TrainingSample
-from kt_ray.tasks.plan import plan
-from kt_ray.tasks.states import write_states
+from kt_ray.tasks.predict import Predictor, PredictReceipt
+from kt_ray.tasks.states import StatesTask
 
 
 def write_mastery(run: str, model: str, out: str, raw: Raw, overwrite: bool = False) -> int:
@@ -76,23 +76,27 @@ def _predict(
     assert request.model is not None and manifest.stages.prepare is not None
     responses, census = manifest.stages.prepare.within(paths.RESPONSES), read_census(prepared, manifest)
     prepared.check(responses)
-    tasks = plan(
-        request.model,
-        census,
-        manifest.systems,
-        TrainingSample.read(source.folder, source.manifest),
-        prepared=prepared,
-        responses=responses,
-        workspace=Workspace(working, "states"),
-        name=name,
-        fit_id="",
-        seed=0,
-        saved=request.saved,
-        own_code=request.code_to_import,
-    )
+    fallbacks = TrainingSample.read(source.folder, source.manifest).fallbacks(source.manifest.systems)
+    workspace, saved = Workspace(working, "states"), source.saved_fit(name)
+    predictor = Predictor(name, request.model, saved, fallbacks, workspace, uuid.uuid4().hex)
+    tasks = [
+        StatesTask(
+            name=f"states {file.path}",
+            rows=file.rows or 0,
+            uses_gpu=request.model.predicts_on_gpu,
+            own_code=request.code_to_import,
+            prepared=prepared,
+            responses=file,
+            number=number,
+            predictors=[predictor],
+            tested_folds={system: facts.tested_folds for system, facts in manifest.systems.items()},
+        )
+        for number, file in enumerate(responses)
+    ]
     with console.stage("mastery") as progress:
-        engines.run_tasks(write_states, tasks, progress)
-    files = [file for task in tasks for file in read_receipt(task).files]
+        engines.run_tasks(tasks, progress)
+    done = (receipts.just_written(PredictReceipt, workspace, predictor.receipt(task.number)) for task in tasks)
+    files = [file for receipt in done for file in receipt.files]
 
     firsts = census[census["opportunity"] == 1]
     is_tested = [fold in manifest.systems[system].tested_folds for system, fold in firsts[["system", "fold"]].values]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import uuid
 
-from kt_core.manifest import Manifest
+from kt_core.manifest import Manifest, StoredFile
 from kt_core.storage import paths
 from kt_core.storage.run_folder import MANIFEST, WORK, RunFolder
 from kt_core.storage.workspace import Workspace
@@ -57,11 +57,13 @@ class Draft:
     def _put_in_place(self, manifest: Manifest) -> None:
         """Safe to repeat, however far an earlier try came."""
         root = self.folder.root
-        for path in manifest.replaced:
-            (root / path).remove()
-        for file in manifest.files():
+
+        def move(file: StoredFile) -> None:
             if file.waiting_in is not None and (waiting := root / file.waiting_in / file.path).exists():
                 waiting.move_to(root / file.path)
+
+        root.for_each(lambda path: (root / path).remove(), manifest.replaced)
+        root.for_each(move, manifest.files())
         for folder in {(root / path).parent.path for path in manifest.replaced} - {root.path}:
             if not root.at(folder).entries():
                 root.at(folder).remove()

@@ -5,27 +5,31 @@ from __future__ import annotations
 import json
 import os
 import posixpath
-import re
+import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from kt_core.errors import SettingsError
-from kt_core.secrets import redact
+from kt_core.storage import uris
 
 if TYPE_CHECKING:
     import pandas as pd
 
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
-def is_uri(text: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", text) is not None
+# In these an object appears all at once when its upload ends, and some cannot rename one.
+_OBJECT_STORES = ("s3", "gcs", "abfs")
+_REQUESTS_AT_ONCE = 32
+_BYTES_PER_WRITE = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,7 @@ class Location:
 
     @classmethod
     def of(cls, text: str) -> Location:
-        if not is_uri(text):
-            return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
-        try:
-            filesystem, path = fs.FileSystem.from_uri(re.sub(r"^s3a:", "s3:", text))
-        except (pa.ArrowException, OSError) as error:
-            raise SettingsError(redact(f"Cannot use {text}: {error}. Check the URI.")) from None
-        if isinstance(filesystem, fs.LocalFileSystem):
-            return cls(filesystem, os.path.normpath(path))
-        uri = urlsplit(text)
-        host = uri.netloc.rpartition("@")[2] if path.startswith("/") else ""
-        return cls(filesystem, path.rstrip("/"), f"{uri.scheme}://{host}")
+        return cls(*uris.resolve(text))
 
     def __str__(self) -> str:
         return self.prefix + self.path
@@ -73,6 +67,17 @@ class Location:
     def is_local(self) -> bool:
         return not self.prefix
 
+    @property
+    def _is_object(self) -> bool:
+        return self.filesystem.type_name in _OBJECT_STORES
+
+    def for_each(self, use: Callable[[Item], Made], items: Iterable[Item]) -> list[Made]:
+        """For many small requests to this storage. Remote ones mostly wait, so they are made side by side."""
+        if self.is_local:
+            return list(map(use, items))
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+            return list(threads.map(use, items))
+
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 
@@ -88,9 +93,12 @@ class Location:
         return os.path.realpath(self.path) if self.is_local else str(self)
 
     def move_to(self, target: Location) -> None:
-        if self.is_local:
+        if self._is_object:
+            self.filesystem.copy_file(self.path, target.path)
+            self.filesystem.delete_file(self.path)
+        else:
             self.filesystem.create_dir(target.parent.path)
-        self.filesystem.move(self.path, target.path)
+            self.filesystem.move(self.path, target.path)
 
     def remove(self) -> None:
         kind = self.info().type
@@ -99,13 +107,24 @@ class Location:
         elif kind == fs.FileType.File:
             self.filesystem.delete_file(self.path)
 
-    @contextmanager
-    def writing(self) -> Iterator[pa.NativeFile]:
+    def writing(self) -> AbstractContextManager[pa.NativeFile]:
         """A stream whose bytes appear under this name all at once, and only if the block ends well."""
+        return self._uploading() if self._is_object else self._writing_beside()
+
+    @contextmanager
+    def _uploading(self) -> Iterator[pa.NativeFile]:
+        """Arrow publishes an object even when the code that writes it fails, so it is made on the local disk."""
+        with tempfile.NamedTemporaryFile() as whole:
+            with pa.OSFile(whole.name, "w") as stream:
+                yield stream
+            with self.filesystem.open_output_stream(self.path, compression=None) as upload:
+                shutil.copyfileobj(whole, upload, _BYTES_PER_WRITE)
+
+    @contextmanager
+    def _writing_beside(self) -> Iterator[pa.NativeFile]:
         # Readers of a Parquet folder pass over names that start with a dot.
         partial = self.parent / f".{self.name}.{uuid.uuid4().hex}.partial"
-        if self.is_local:
-            self.filesystem.create_dir(self.parent.path)
+        self.filesystem.create_dir(self.parent.path)
         try:
             with self.filesystem.open_output_stream(partial.path, compression=None) as stream:
                 yield stream

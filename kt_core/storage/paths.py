@@ -4,11 +4,12 @@ import hashlib
 import re
 
 RESPONSES = "responses"
+TRAINING = "training"
 QUARANTINE = "quarantine"
 PREDICTIONS = "predictions"
 MODELS = "models"
 # The folders whose rows name students. Pruning a run empties them.
-STUDENT_ROWS = (RESPONSES, QUARANTINE, PREDICTIONS)
+STUDENT_ROWS = (RESPONSES, TRAINING, QUARANTINE, PREDICTIONS)
 
 # Responses and right answers by system, skill, fold and opportunity.
 CENSUS = "models/census.parquet"
@@ -32,8 +33,9 @@ def saved_model(model: str, part: str, ending: str) -> str:
     return f"{MODELS}/{file_name(model)}/{part}.{ending}"
 
 
-def predictions(model: str, part: str, fit_id: str) -> str:
-    return f"{PREDICTIONS}/{file_name(model)}.{part}.{fit_id}.parquet"
+def predictions(model: str, number: int, content_id: str) -> str:
+    """The file that matches the run's file of responses with this number."""
+    return f"{PREDICTIONS}/{file_name(model)}.{number:05}.{content_id}.parquet"
 
 
 def file_name(name: str) -> str:

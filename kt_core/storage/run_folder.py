@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from pyarrow import fs
 
 from kt_core.errors import DamagedFileError, RunFolderError
 from kt_core.manifest import FORMAT_VERSION, PRODUCT, Manifest, StoredFile
+from kt_core.schemas import is_repeating_text
 from kt_core.storage import version_1
 from kt_core.storage.location import Location
 from kt_core.storage.lock import LOCK
@@ -95,12 +96,21 @@ class RunFolder:
             raise self.damaged(file, "its content is not what was written")
         return content
 
-    @contextmanager
-    def open_parquet(self, file: StoredFile, **options: Any) -> Iterator[pq.ParquetFile]:
-        """For reading some row groups or columns of a large table."""
+    def read_block(self, file: StoredFile, columns: Sequence[str] | None = None) -> pa.Table:
+        """A file of student rows, on one core, with the text that repeats as dictionaries."""
+        return pa.concat_tables(self.read_groups(file, columns)).combine_chunks()
+
+    def read_groups(self, file: StoredFile, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """The same, a row group at a time."""
         location = self.locate(file)
-        with self.explaining(file), pq.ParquetFile(location.path, filesystem=location.filesystem, **options) as opened:
-            yield opened
+        with self.explaining(file), location.filesystem.open_input_file(location.path) as stream:
+            footer = pq.read_metadata(stream)
+            repeating = [field.name for field in footer.schema.to_arrow_schema() if is_repeating_text(field)]
+            opened = pq.ParquetFile(
+                stream, metadata=footer, read_dictionary=repeating, pre_buffer=not location.is_local
+            )
+            for group in range(footer.num_row_groups):
+                yield opened.read_row_group(group, columns, use_threads=False).combine_chunks()
 
     def read_table(self, file: StoredFile, **options: Any) -> pa.Table:
         with self.explaining(file):
@@ -110,11 +120,14 @@ class RunFolder:
 
     def check(self, files: Iterable[StoredFile]) -> None:
         """Raises at the first of these files that is missing or damaged."""
-        for file in files:
+
+        def check_one(file: StoredFile) -> None:
             if file.checksum is None:
                 self.locate(file)
             else:
                 self.read_bytes(file)
+
+        self.root.for_each(check_one, files)
 
     def is_whole(self, files: Iterable[StoredFile]) -> bool:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from math import ceil
@@ -19,9 +19,8 @@ from kt_core.errors import ColdstartError, SetupError
 from kt_core.progress import Progress
 from kt_core.settings import Ray
 from kt_ray.models.histories import renumber
-from kt_ray.tasks.plan import Task
+from kt_ray.tasks.task import Task
 
-Work = Callable[[Task], None]
 _WORKERS_PRELOADED = 6
 
 
@@ -43,10 +42,11 @@ def _load(modules: Sequence[str]) -> None:
         gc.enable()
 
 
-def _do(work: Work, task: Task) -> None:
-    if task.model.uses_gpu and not ray.get_gpu_ids():
+def _do(task: Task) -> None:
+    has_gpu = bool(ray.get_gpu_ids())
+    if not has_gpu and any(model.uses_gpu for model in task.models):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray shows every card to a task that it gave none.
-    work(task)
+    task.run(has_gpu)
 
 
 @cache
@@ -55,24 +55,24 @@ def _remote(has_gpu: bool) -> Any:
     return ray.remote(max_calls=int(has_gpu))(_do)
 
 
-def run_tasks(work: Work, tasks: Sequence[Task], settings: Ray, progress: Progress, owns_machine: bool = False) -> None:
+def run_tasks(tasks: Sequence[Task], settings: Ray, progress: Progress, owns_machine: bool = False) -> None:
     """Whole-log fits go first, being the longest, and the small tasks fill the cores that they leave."""
-    gpu_tasks = sum(task.model.uses_gpu for task in tasks)
+    gpu_tasks = sum(task.uses_gpu for task in tasks)
     nodes = _nodes_once_able(settings, gpu_tasks > 0)
-    n_long = sum(not task.model.per_skill for task in tasks)
+    n_long = sum(task.is_long for task in tasks)
     n_extra = extra_at_once(n_long, int(nodes[0]["CPU"])) if owns_machine else 0
     pending = []
     try:
-        in_order = sorted(tasks, key=lambda task: (task.model.per_skill, not task.model.uses_gpu, -task.rows))
+        in_order = sorted(tasks, key=lambda task: (not task.is_long, not task.uses_gpu, -task.rows))
         for number, task in enumerate(in_order):
-            needs = resources_for(task.model.uses_gpu, gpu_tasks, settings, nodes)
+            needs = resources_for(task.uses_gpu, gpu_tasks, settings, nodes)
             needs |= {"num_cpus": 0} if number < n_extra else {}
             # Only a task whose worker died is retried: an exception would just happen again.
-            options = {"max_retries": settings.retries, "name": f"{task.name}.{task.part}", **needs}
+            options = {"max_retries": settings.retries, "name": task.name, **needs}
             if task.own_code is not None:
                 # A worker keeps the modules that it has imported, and Ray starts new workers for a new environment.
                 options["runtime_env"] = {"env_vars": {"COLDSTART_OWN_CODE": task.own_code}}
-            pending.append(_remote(bool(needs.get("num_gpus"))).options(**options).remote(work, task))
+            pending.append(_remote(bool(needs.get("num_gpus"))).options(**options).remote(task))
         while pending:
             progress(len(tasks) - len(pending), len(tasks))
             done, pending = ray.wait(pending)

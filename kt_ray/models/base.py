@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from kt_ray.models.histories import Histories
 # Plain arrays, so that any model can be saved in a format that runs no code when loaded.
 # Those with no dimensions are reported in `parameters.parquet`.
 Weights = dict[str, NDArray[Any]]
+Method = TypeVar("Method", bound=Callable[..., Any])
+_BY_HISTORY = "takes_weights_by_history"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,29 @@ class Model(ABC):
         """The limits within which parameters were sought, so that the report can mark those on one."""
         return {}
 
+    @property
+    def predicts_on_gpu(self) -> bool:
+        """Whether `predict` needs a GPU as `fit` does."""
+        return self.uses_gpu
+
+
+def takes_weights_by_history(predict: Method) -> Method:
+    """Marks the `predict` of a per-skill model that learns only single numbers, and can be given arrays in their place.
+
+    An array has a value for each history, so one call serves every skill and fold. A subclass that writes its own
+    `predict` does not inherit the mark.
+    """
+    setattr(predict, _BY_HISTORY, True)
+    return predict
+
+
+def predicts_all_skills_at_once(model: Model) -> bool:
+    return hasattr(model.predict, _BY_HISTORY)
+
+
+def by_history(weight: NDArray[Any] | float, data: Histories) -> NDArray[np.float64]:
+    return np.full(data.n_students, weight, np.float64)
+
 
 def require_positive(model: Model, *settings: str) -> None:
     for name in settings:
@@ -56,11 +82,17 @@ def require_positive(model: Model, *settings: str) -> None:
 
 def split_off_validation(train: Histories, share: float, rng: np.random.Generator) -> tuple[Histories, Histories]:
     """Students to learn from, and students to validate on. A lone student has to serve as both."""
-    if train.n_students < 2:
-        return train, train
-    students = rng.permutation(train.n_students)
-    n_held = min(max(1, round(share * train.n_students)), train.n_students - 1)
-    return train.select(np.sort(students[n_held:])), train.select(np.sort(students[:n_held]))
+    held = validation_students(train, share, rng)
+    return without_students(train, held), train.select(held)
+
+
+def validation_students(train: Histories, share: float, rng: np.random.Generator) -> NDArray[np.int64]:
+    n_held = max(1, min(round(share * train.n_students), train.n_students - 1))
+    return np.sort(rng.permutation(train.n_students)[:n_held])
+
+
+def without_students(train: Histories, held: NDArray[np.int64]) -> Histories:
+    return train if train.n_students < 2 else train.select(np.delete(np.arange(train.n_students), held))
 
 
 def validation_score(correct: NDArray[np.int8], p: NDArray[Any]) -> float:

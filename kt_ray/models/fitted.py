@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kt_core.errors import ColdstartError
 from kt_ray.models.base import Model, Prediction, Weights
-from kt_ray.models.histories import UNKNOWN, Histories
+from kt_ray.models.histories import UNKNOWN, Histories, index_in
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,35 @@ class Fitted:
 
     def _checked(self, data: Histories) -> Prediction:
         made = self.model.predict(self.weights, data)
-        if np.shape(made.p) != (data.n_rows,) or not (made.p.min() >= 0 and made.p.max() <= 1):
-            raise ColdstartError(
-                f"{self.model!r} did not give one probability between 0 and 1 for each of {data.n_rows} rows. "
-                "If its training diverged, lower its learning_rate."
-            )
+        _check_probabilities(self.model, made.p, data.n_rows)
         return made
+
+
+@dataclass(frozen=True)
+class NumbersBySkill:
+    """All the fits of one system, for a model whose `predict` takes weights by history."""
+
+    skills: NDArray[np.object_]
+    # Each is (skill, fold), with a last row for a skill that is UNKNOWN.
+    is_fitted: NDArray[np.bool_]
+    values: dict[str, NDArray[np.float64]]
+
+    def predict(self, model: Model, data: Histories, folds: NDArray[Any]) -> Prediction:
+        """`data` has a history for each student and skill, in these folds. Where there is no fit, it gives NaN."""
+        cell = (index_in(data.skills, self.skills)[data.skill[data.offsets[:-1]]], folds)
+        made = model.predict({name: values[cell] for name, values in self.values.items()}, data)
+        known = np.repeat(self.is_fitted[cell], np.diff(data.offsets))
+        _check_probabilities(model, made.p[known], int(known.sum()))
+        mastered = np.nan if made.p_mastered is None else made.p_mastered
+        return Prediction(np.where(known, made.p, np.nan), np.where(known, mastered, np.nan))
+
+
+def _check_probabilities(model: Model, p: NDArray[np.float64], n_rows: int) -> None:
+    if np.shape(p) != (n_rows,) or not (p.min(initial=0) >= 0 and p.max(initial=1) <= 1):
+        raise ColdstartError(
+            f"{model!r} did not give one probability between 0 and 1 for each of {n_rows} rows. "
+            "If its training diverged, lower its learning_rate."
+        )
 
 
 # By (skill, fold). The skill is None for a whole-log model.

@@ -87,8 +87,8 @@ class Histories:
 
     def recode(self, skills: NDArray[np.object_], items: NDArray[np.object_]) -> Histories:
         """The same rows, indexing other lists of names. A name that these lack becomes UNKNOWN."""
-        skill = _index_in(self.skills, skills)[self.skill]
-        return replace(self, skill=skill, skills=skills, item=_index_in(self.items, items)[self.item], items=items)
+        skill = index_in(self.skills, skills)[self.skill]
+        return replace(self, skill=skill, skills=skills, item=index_in(self.items, items)[self.item], items=items)
 
     def _take(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Histories:
         columns = (self.position, self.skill, self.item, self.time, self.correct)
@@ -96,7 +96,7 @@ class Histories:
         return Histories(offsets, position, skill, item, time, correct, self.skills, self.items)  # type: ignore[arg-type]
 
 
-def _index_in(names: NDArray[np.object_], known: NDArray[np.object_]) -> NDArray[np.int32]:
+def index_in(names: NDArray[np.object_], known: NDArray[np.object_]) -> NDArray[np.int32]:
     index = {name: code for code, name in enumerate(known.tolist())}
     # The extra last entry is the one that a code of UNKNOWN looks up.
     return np.array([*(index.get(name, UNKNOWN) for name in names.tolist()), UNKNOWN], dtype=np.int32)

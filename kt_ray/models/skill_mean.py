@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from kt_ray.models.base import Model, Prediction, Weights, require_positive
+from kt_ray.models.base import Model, Prediction, Weights, by_history, require_positive, takes_weights_by_history
 from kt_ray.models.histories import Histories
 
 
@@ -23,5 +23,6 @@ class SkillMean(Model):
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
         return {"mean": np.array((train.correct.sum() + self.pseudo_count) / (train.n_rows + 2 * self.pseudo_count))}
 
+    @takes_weights_by_history
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        return Prediction(np.full(data.n_rows, float(weights["mean"])))
+        return Prediction(np.repeat(by_history(weights["mean"], data), np.diff(data.offsets)))

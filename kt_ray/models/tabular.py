@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kt_core.keys import pair_key
+from kt_core.grouping import run_starts, sorting_within
 from kt_ray.models.base import Model
-from kt_ray.models.fitted import Fits, fitting_units
-from kt_ray.models.histories import UNKNOWN, Histories
+from kt_ray.models.fitted import Fits, NumbersBySkill, fitting_units
+from kt_ray.models.histories import UNKNOWN, Histories, renumber
 
 
 def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, NDArray[np.int64]]:
@@ -25,16 +25,16 @@ def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, N
     student, _ = _codes(responses["student"])
     skill, skills = _codes(responses["skill"])
     position = responses["position"].to_numpy().astype(np.int32)
-    owner = pair_key(skill, student) if per_skill else student
-    # The narrower the type, the quicker NumPy sorts it.
-    keys = (pair_key(student, position), skill.astype(np.min_scalar_type(skills.size)))
-    rows = np.lexsort(keys if per_skill else keys[::-1])
+    rows = sorting_within(student, position, skill)
+    if per_skill:
+        rows = rows[sorting_within(skill[rows])]
+    starts = run_starts(student[rows], skill[rows]) if per_skill else run_starts(student[rows])
     absent = pa.chunked_array([pa.nulls(len(responses))])
     present = responses.column_names
-    item, items = _codes((responses["item"] if "item" in present else absent).cast(pa.string()))
+    item, items = _codes(responses["item"] if "item" in present else absent)
     microseconds = (responses["timestamp"] if "timestamp" in present else absent).cast(pa.int64())
     histories = Histories(
-        offsets=np.append(np.flatnonzero(np.diff(owner[rows], prepend=-1)), rows.size),
+        offsets=np.append(np.flatnonzero(starts), rows.size),
         position=position[rows],
         skill=skill[rows],
         item=item[rows],
@@ -52,18 +52,24 @@ class Predicted(NamedTuple):
     fallback: NDArray[np.bool_]
 
 
-def predict_responses(model: Model, fits: Fits, fallback_rates: NDArray[np.float64], responses: pa.Table) -> Predicted:
+def predict_responses(
+    model: Model, fits: Fits | NumbersBySkill, fallback_rates: NDArray[np.float64], responses: pa.Table
+) -> Predicted:
     """Each student gets the fit of their own fold. A skill that it never met gets the (fold, opportunity) rate."""
     histories, rows = sorted_histories(responses, model.per_skill)
     folds = responses["fold"].to_numpy()
     fold_of = folds[rows[histories.offsets[:-1]]]
-    present = np.unique(fold_of).tolist()
     p, mastered = np.full((2, len(responses)), np.nan)
-    for skill, students in fitting_units(histories, model):
-        for fold in present:
-            held_out = students[fold_of[students] == fold]
-            if held_out.size and (skill, fold) in fits:
-                fits[skill, fold].predict_into(p, mastered, histories, held_out, rows)
+    if isinstance(fits, NumbersBySkill):
+        made = fits.predict(model, histories, fold_of)
+        p[rows], mastered[rows] = made.p, made.p_mastered
+    else:
+        present = np.unique(fold_of).tolist()
+        for skill, students in fitting_units(histories, model):
+            for fold in present:
+                held_out = students[fold_of[students] == fold]
+                if held_out.size and (skill, fold) in fits:
+                    fits[skill, fold].predict_into(p, mastered, histories, held_out, rows)
     fallback = np.isnan(p)
     opportunity = np.minimum(responses["opportunity"].to_numpy()[fallback], fallback_rates.shape[1])
     p[fallback] = fallback_rates[folds[fallback], opportunity - 1]
@@ -72,8 +78,13 @@ def predict_responses(model: Model, fits: Fits, fallback_rates: NDArray[np.float
 
 def _codes(column: pa.ChunkedArray) -> tuple[NDArray[np.int32], NDArray[np.object_]]:
     """Codes that sort as the names do."""
-    encoded = column.combine_chunks().dictionary_encode()
-    order = pc.sort_indices(encoded.dictionary).to_numpy()
+    encoded = (
+        (column.cast(pa.string()) if pa.types.is_null(column.type) else column).combine_chunks().dictionary_encode()
+    )
+    # A column that was a dictionary already may list names that none of its rows has.
+    indices, used = renumber(np.array(encoded.indices.fill_null(UNKNOWN), np.int32), len(encoded.dictionary))
+    names = encoded.dictionary.take(used)
+    order = pc.sort_indices(names).to_numpy()
     code = np.full(order.size + 1, UNKNOWN, np.int32)
     code[order] = np.arange(order.size)
-    return code[np.asarray(encoded.indices.fill_null(UNKNOWN))], np.asarray(encoded.dictionary.take(order))
+    return code[indices], np.asarray(names.take(order))

@@ -27,6 +27,10 @@ class Tuned(Model):
     def uses_gpu(self) -> bool:  # type: ignore[override]
         return self.candidates[0].uses_gpu
 
+    @property
+    def predicts_on_gpu(self) -> bool:
+        return self.candidates[0].predicts_on_gpu
+
     def bounds(self) -> dict[str, tuple[float, float]]:
         """Those that all candidates share."""
         first, *others = (candidate.bounds() for candidate in self.candidates)

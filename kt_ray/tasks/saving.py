@@ -1,11 +1,12 @@
 """Fitted models on disk, in formats that run no code when loaded.
 
-A task writes its single numbers to PART.parquet, and its arrays and lists of names to PART.safetensors.
+A part of a model has its single numbers in PART.parquet, and its arrays and lists of names in PART.safetensors.
 """
 
 from __future__ import annotations
 
 import json
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,18 +14,29 @@ import pyarrow.compute as pc
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from kt_core.manifest import FitPart, StoredFile
+from kt_core.manifest import Fit, FitPart, StoredFile
 from kt_core.schemas import PARAMETERS
+from kt_core.settings import MAX_FOLDS
 from kt_core.storage import paths, version_1
-from kt_ray.models.base import Weights
-from kt_ray.models.fitted import Fits, Fitted
-from kt_ray.tasks.plan import ALL_STUDENTS, SavedFit, Task
+from kt_core.storage.run_folder import RunFolder
+from kt_core.storage.workspace import Workspace
+from kt_ray.models.base import Model, Weights, predicts_all_skills_at_once
+from kt_ray.models.fitted import Fits, Fitted, NumbersBySkill
 
+# In place of a fold: the fit on all students, which gives a per-skill model's reported parameters and predicts nothing.
+ALL_STUDENTS = -1
 _INDEX = "index.json"
 
 
-def save(task: Task, fits: Fits) -> list[StoredFile]:
-    bounds = task.model.bounds()
+class SavedFit(NamedTuple):
+    """A fitted model, and the run that holds its files."""
+
+    run: RunFolder
+    fit: Fit
+
+
+def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fits: Fits) -> list[StoredFile]:
+    bounds = model.bounds()
     numbers, arrays, index = [], {}, []
     for number, ((skill, fold), fitted) in enumerate(fits.items()):
         for name, value in fitted.weights.items():
@@ -33,28 +45,36 @@ def save(task: Task, fits: Fits) -> list[StoredFile]:
             else:
                 on_bound = any(abs(value - limit) < 1e-9 for limit in bounds.get(name, ()))
                 shown_fold = None if fold == ALL_STUDENTS else fold
-                numbers.append((task.system, task.name, skill, shown_fold, name, float(value), on_bound))
+                numbers.append((part.system, model_name, skill, shown_fold, name, float(value), on_bound))
         index.append({"skill": skill, "fold": fold, "skills": fitted.skills.tolist(), "items": fitted.items.tolist()})
     arrays[_INDEX] = np.frombuffer(json.dumps({"fits": index}).encode(), np.uint8)
     columns = list(zip(*numbers, strict=True)) or [()] * len(PARAMETERS)
-    arrays_path, numbers_path = (paths.saved_model(task.name, task.part, kind) for kind in ("safetensors", "parquet"))
+    arrays_path, numbers_path = (paths.saved_model(model_name, part.name, kind) for kind in ("safetensors", "parquet"))
     return [
-        task.workspace.write_bytes(arrays_path, safetensors.save(arrays)),
-        task.workspace.write_table(numbers_path, pa.table(columns, schema=PARAMETERS)),
+        workspace.write_bytes(arrays_path, safetensors.save(arrays)),
+        workspace.write_table(numbers_path, pa.table(columns, schema=PARAMETERS)),
     ]
 
 
-def load(task: Task, saved: SavedFit) -> Fits:
-    """The saved fits of the task's system, skills and folds."""
-    fits: Fits = {}
-    for part in saved.fit.parts:
-        if task.skills is None or part.skills is None:
-            is_needed = part.folds == task.folds
-        else:
-            is_needed = part.skills[0] <= task.skills[1] and task.skills[0] <= part.skills[1]
-        if is_needed and part.system == task.system:
-            fits |= _load_part(task, saved, part)
-    return fits
+def load(saved: SavedFit, model: Model, system: str) -> Fits | NumbersBySkill:
+    parts = [part for part in saved.fit.parts if part.system == system]
+    if predicts_all_skills_at_once(model):
+        numbers = pa.concat_tables([PARAMETERS.empty_table(), *(read_parameters(saved, part) for part in parts)])
+        if len(numbers):
+            return _by_skill(numbers.filter(numbers["fold"].is_valid()))
+    return {key: fitted for part in parts for key, fitted in _load_part(saved, model, part).items()}
+
+
+def _by_skill(numbers: pa.Table) -> NumbersBySkill:
+    skills, names = (numbers[column].combine_chunks().dictionary_encode() for column in ("skill", "parameter"))
+    cell = (np.asarray(skills.indices), np.asarray(numbers["fold"]))
+    is_fitted = np.zeros((len(skills.dictionary) + 1, MAX_FOLDS), np.bool_)
+    is_fitted[cell] = True
+    values = np.full((len(names.dictionary), len(is_fitted), MAX_FOLDS), np.nan)
+    values[(np.asarray(names.indices), *cell)] = numbers["value"]
+    return NumbersBySkill(
+        np.asarray(skills.dictionary), is_fitted, dict(zip(names.dictionary.to_pylist(), values, strict=True))
+    )
 
 
 def read_parameters(saved: SavedFit, part: FitPart) -> pa.Table:
@@ -68,7 +88,7 @@ def _file(part: FitPart, ending: str) -> StoredFile:
     return next(file for file in part.within(paths.MODELS) if file.path.endswith(ending))
 
 
-def _load_part(task: Task, saved: SavedFit, part: FitPart) -> Fits:
+def _load_part(saved: SavedFit, model: Model, part: FitPart) -> Fits:
     file = _file(part, "safetensors")
     try:
         arrays = safetensors.load(saved.run.read_bytes(file))
@@ -91,6 +111,6 @@ def _load_part(task: Task, saved: SavedFit, part: FitPart) -> Fits:
     for skill, fold, name, value in zip(*(column.to_pylist() for column in columns), strict=True):
         weights[skill, fold][name] = np.array(value)
     return {
-        key: Fitted(task.model, weights[key], np.array(fit["skills"], object), np.array(fit["items"], object))
+        key: Fitted(model, weights[key], np.array(fit["skills"], object), np.array(fit["items"], object))
         for key, fit in zip(weights, index, strict=True)
     }

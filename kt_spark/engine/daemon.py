@@ -14,7 +14,7 @@ def main() -> None:
     import numpy as np
     from pyspark import daemon
 
-    from kt_spark.arrays import group_ids
+    from kt_core.grouping import group_ids
 
     for name in _STAGES:
         import_module(name)

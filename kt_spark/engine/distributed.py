@@ -37,7 +37,7 @@ class Distributed(ABC, Generic[Item]):
 
     @abstractmethod
     def shuffle(self, n_tasks: int) -> Distributed[Item]:
-        """Each item is a pair that starts with a number, and goes to that task. -1 is the last task."""
+        """Each item is a pair that starts with a number, and goes to that task. A negative one counts from the end."""
 
     @abstractmethod
     def in_fewer_tasks(self, n_tasks: int) -> Distributed[Item]: ...
@@ -50,7 +50,8 @@ class Distributed(ABC, Generic[Item]):
         """The same items, stored when they are first computed, until `release` is called."""
 
     @abstractmethod
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Frees the disks of what `kept` or `shuffle` returned."""
 
     def map(self, use: Callable[[Item], Made]) -> Distributed[Made]:
         return self.map_tasks(lambda _, items: map(use, items))
@@ -70,6 +71,11 @@ class Engine(ABC):
     @abstractmethod
     def spread(self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
         """The items, in order, shared evenly among that many tasks."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its tasks run on the driver's machine."""
+        return True
 
     def tasks_for(self, rows: int, rows_each: int) -> int:
         """Enough tasks to keep each one small, in whole rounds of the cores."""

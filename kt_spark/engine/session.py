@@ -22,6 +22,7 @@ from kt_core import machine
 from kt_core.errors import SetupError
 from kt_core.settings import Spark
 from kt_core.shipping import copy_packages
+from kt_spark.engine.spark import is_local
 
 _OLDEST_JAVA = 17
 _ATTEMPTS_PER_TASK = 3
@@ -119,7 +120,7 @@ def borrow() -> SparkContext:
     """Executors on other machines need the libraries installed, but not this package: it is sent to them."""
     context = SparkContext.getOrCreate()
     shipped = any(name.startswith("coldstart-code") for name in context._python_includes or [])
-    if not (re.fullmatch(r"local(\[.*\])?", str(context.master)) or shipped):
+    if not (is_local(context) or shipped):
         # Spark serves the file for as long as it runs, and deletes its own temporary folder when it stops.
         folder = Path(tempfile.mkdtemp(dir=context._temp_dir))
         copy_packages(("kt_core", "kt_spark", "webencodings"), folder / "code")

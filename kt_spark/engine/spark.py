@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pyspark import RDD, SparkContext, StorageLevel
 
 from kt_core.progress import Progress
 from kt_spark.engine.distributed import Distributed, Engine, Item, Made
+from kt_spark.engine.parking import Parking, fetched, parked
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class SparkEngine(Engine):
     @property
     def cores(self) -> int:
         return self.context.defaultParallelism
+
+    @property
+    def is_local(self) -> bool:
+        return is_local(self.context)
 
     def spread(self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
         return InSpark(self.context.parallelize(items, n_tasks))
@@ -44,16 +51,23 @@ class SparkEngine(Engine):
             finished.set()
 
 
+def is_local(context: SparkContext) -> bool:
+    """Whether its tasks run beside the driver, on the same disk."""
+    return re.fullmatch(r"local(\[.*\])?", str(context.master)) is not None
+
+
 class InSpark(Distributed[Item]):
-    def __init__(self, rdd: RDD[Any]) -> None:
-        self._rdd = rdd
+    def __init__(self, rdd: RDD[Any], parkings: Sequence[Parking] = ()) -> None:
+        """It holds on to the `parkings` that its items may have to be fetched from."""
+        self._rdd, self._parkings = rdd, tuple(parkings)
+        self._on_release: list[Callable[[], object]] = []
 
     @property
     def n_tasks(self) -> int:
         return self._rdd.getNumPartitions()
 
     def map_tasks(self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
-        return InSpark(self._rdd.mapPartitionsWithIndex(use))
+        return InSpark(self._rdd.mapPartitionsWithIndex(use), self._parkings)
 
     def collect(self) -> list[Item]:
         return self._rdd.collect()
@@ -62,17 +76,35 @@ class InSpark(Distributed[Item]):
         return self._rdd.context.runJob(self._rdd, iter, [number])
 
     def shuffle(self, n_tasks: int) -> Distributed[Item]:
-        return InSpark(self._rdd.partitionBy(n_tasks, lambda task: task % n_tasks))
+        return self._stored(self._rdd, lambda pairs: pairs.partitionBy(n_tasks, lambda task: task % n_tasks))
 
     def in_fewer_tasks(self, n_tasks: int) -> Distributed[Item]:
-        return InSpark(self._rdd.coalesce(n_tasks))
+        return InSpark(self._rdd.coalesce(n_tasks), self._parkings)
 
     def union(self, other: Distributed[Any]) -> Distributed[Any]:
         assert isinstance(other, InSpark)
-        return InSpark(self._rdd.context.union([self._rdd, other._rdd]))
+        return InSpark(self._rdd.context.union([self._rdd, other._rdd]), self._parkings + other._parkings)
 
     def kept(self) -> Distributed[Item]:
-        return InSpark(self._rdd.persist(StorageLevel.DISK_ONLY))
+        pairs = self._stored(self._rdd.keyBy(lambda _: None), lambda pairs: pairs.persist(StorageLevel.DISK_ONLY))
+        items: InSpark[Item] = InSpark(pairs._rdd.values(), pairs._parkings)
+        items._on_release = pairs._on_release
+        return items
 
     def release(self) -> None:
-        self._rdd.unpersist()
+        for step in self._on_release:
+            step()
+
+    def _stored(self, pairs: RDD[Any], store: Callable[[RDD[Any]], RDD[Any]]) -> InSpark[Item]:
+        """The pairs once Spark has stored them. On one machine it stores only their tickets."""
+        result: InSpark[Item]
+        if is_local(pairs.context):
+            parking = Parking(pairs.context._temp_dir)  # Spark deletes that folder when it stops.
+            stored = store(pairs.mapPartitions(partial(parked, parking.folder)))
+            result = InSpark(stored.map(fetched), (*self._parkings, parking))
+            result._on_release.append(parking.clear)
+        else:
+            stored = store(pairs)
+            result = InSpark(stored)
+        result._on_release.append(stored.unpersist)
+        return result

@@ -5,12 +5,13 @@ one metric of one model, on a stratum or on a mean of strata. `result_tables` is
 its counterpart for comparing two runs. Both choose their estimates in `reported`, and `estimator` drives the steps:
 
     1. units        find the units, and sample the predictions
-    2. line_up      shuffle by student, to put the models' predictions side by side
+    2. line_up      read blocks of students, with the models' predictions side by side
     3. buckets      shuffle into slices of predictions that are small enough to sort
-    4. rank         sort each slice, which gives every estimate's value
-    5. influences   shuffle by student again, and sum how far each student moves each estimate
+    4. rank         sort each slice, which gives every estimate's value, and send each row's place back to its block
+    5. influences   sum how far each student moves each estimate
     6. estimates    values and standard errors; `intervals` turns them into 95% intervals
 
-`metrics` has the formulas. `summaries` makes the tables that need no ranking (attrition, calibration, shares of the
-gap, and mastery) from the rows of step 2. `claims` decides from the differences where two models are equivalent.
+Where the models' files do not match row for row, `unmatched` does step 2 by a shuffle. `spans` sorts opportunities into
+ranges, and `metrics` has the formulas. `summaries` makes the tables that need no ranking (attrition, calibration,
+shares of the gap, and mastery). `claims` decides from the differences where two models are equivalent.
 """

@@ -12,7 +12,7 @@ import pandas as pd
 from kt_core.schemas import ESTIMATE_KEY
 from kt_core.settings import Evaluation
 from kt_spark.engine.distributed import Engine
-from kt_spark.evaluate.estimator import BUCKET_ROWS, Estimator
+from kt_spark.evaluate.estimator import Estimator
 from kt_spark.evaluate.reported import SCOPE, Reported, scopes, tabulate, top_skills
 from kt_spark.evaluate.units import EvaluationPlan, Predictions
 
@@ -25,7 +25,7 @@ def paired_changes(
     A mean over skills takes the same skills on both sides: those where both have the estimate. The top skills are the
     most practised in `before`, among those that both have.
     """
-    estimator = Estimator(engine, [before, after], EvaluationPlan(models), BUCKET_ROWS)
+    estimator = Estimator(engine, [before, after], EvaluationPlan(models))
     units = estimator.units
     reported = Reported(units, settings.ranges())
     strata, unit = reported.strata.drop(columns="partner"), ["system", "kind", "name"]
@@ -37,8 +37,9 @@ def paired_changes(
     change = reported.add(scoped.assign(sign=2 * scoped["side"] - 1), labels)
     sides = [reported.add_scopes(scoped[scoped["side"] == side]) for side in (0, 1)]
     estimates, _ = estimator.estimate(settings.ranges(), reported.members())
-    earlier, later = (tabulate(estimates, side, models) for side in sides)
-    return with_both_ends(tabulate(estimates, change, models, is_contrast=True), earlier, later)
+    earlier, later = (pd.concat(tabulate(estimates, side, models)) for side in sides)
+    changes = pd.concat(tabulate(estimates, change, models, is_contrast=True), ignore_index=True)
+    return with_both_ends(changes, earlier, later)
 
 
 def with_both_ends(changes: pd.DataFrame, before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:

@@ -1,67 +1,95 @@
 """Cutting the predictions into buckets small enough to sort in one task, and sending them there.
 
-A bucket is one model's predictions on one unit or, if those are many, a slice of them between two values of p.
+A bucket is one model's predictions on one unit or, if those are many, a slice of them between two values of p. Where
+very many tie on one value, several buckets share that value as siblings.
 In: the units with a sample of their predictions, and then lined-up rows. Out: parcels of `ROW` records.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from kt_core.grouping import Index
+from kt_core.jit.kernel import kernel
 from kt_spark.engine.distributed import MAX_TASKS
-from kt_spark.engine.exchange import Parcel, split_records
-from kt_spark.evaluate.line_up import LinedUp
-from kt_spark.evaluate.units import NO_UNIT
+from kt_spark.engine.exchange import Parcel
+from kt_spark.evaluate.line_up import Members
 
-ROW = np.dtype(
-    [("student", "u8"), ("p", "f8"), ("bucket", "i4"), ("opportunity", "u2"), ("fold", "u1"), ("correct", "u1")]
-)
+Array = NDArray[Any]
+
+# `bucket` counts from the first of its destination. A row names no student: its place comes back in the order sent.
+ROW = np.dtype([("p", "f8"), ("bucket", "u2"), ("span", "u1"), ("twice_fold_plus_answer", "u1")])
 SAMPLES_PER_BUCKET = 200
+_MOST_BUCKETS_PER_DESTINATION = 30_000
 
 
-@dataclass(frozen=True)
-class Buckets:
+class Buckets(NamedTuple):
     """Buckets are numbered by unit, then model, then rising p. A cell is unit * n_models + model."""
 
     n_models: int
-    first_bucket: NDArray[np.int64]  # (cell + 1,)
-    cuts: dict[int, NDArray[np.float64]]  # For each cell that is cut, the values of p between its buckets.
-    destination: NDArray[np.int64]  # (bucket,)
+    first_of_cell: Index  # (cell + 1,)
+    highest: NDArray[np.float64]  # (bucket,): the highest p that it takes.
+    n_siblings: Index  # (bucket,): how many buckets have that same highest p, itself included.
+    destination: Index  # (bucket,)
+    first_of_destination: Index
 
     @property
-    def cell(self) -> NDArray[np.int64]:
-        return np.repeat(np.arange(self.first_bucket.size - 1), np.diff(self.first_bucket))
+    def cell(self) -> Index:
+        return np.repeat(np.arange(self.first_of_cell.size - 1), np.diff(self.first_of_cell))
 
     @property
     def n_destinations(self) -> int:
-        return int(self.destination[-1]) + 1
+        return self.first_of_destination.size
 
-    def send(self, of_skills: LinedUp, of_responses: LinedUp, last_opportunity: int) -> Iterator[Parcel]:
-        """A ROW for each prediction and unit that it is in. Opportunities from `last_opportunity` on are alike."""
-        yield from self._send_to_units(of_skills, of_skills.skill, last_opportunity)
-        for units in (of_responses.system, *of_responses.other_units.T):
-            yield from self._send_to_units(of_responses, units, last_opportunity)
+    def send(self, kinds: Iterable[Members], block: int) -> Iterator[Parcel]:
+        """A ROW for each prediction and unit that it is in. Each parcel starts with the number of the block."""
+        located = [(members, locate(members, self, block)) for members in kinds]
+        by_bucket = sum(np.bincount(bucket.ravel(), minlength=self.highest.size) for _, bucket in located)
+        counts = np.bincount(self.destination, by_bucket).astype(np.int64)
+        records, starts = np.empty(counts.sum(), ROW), np.cumsum(counts) - counts
+        ends = starts.copy()
+        for members, bucket in located:
+            _deal(members, bucket, self, ends, records)
+        for destination in np.flatnonzero(counts).tolist():
+            yield destination, (block, records[starts[destination] : ends[destination]].view(np.uint8))
 
-    def _send_to_units(self, rows: LinedUp, units: NDArray[np.int32], last_opportunity: int) -> Iterator[Parcel]:
-        inside = np.flatnonzero(units != NO_UNIT)
-        unit = units[inside].astype(np.int64)
-        records = np.empty((self.n_models, inside.size), ROW)
-        records["student"], records["p"] = rows.student[inside], rows.p[inside].T
-        records["opportunity"] = np.minimum(rows.opportunity[inside], last_opportunity)
-        records["fold"], records["correct"] = rows.fold[inside], rows.correct[inside]
-        records["bucket"] = self.first_bucket[unit * self.n_models + np.arange(self.n_models)[:, None]]
-        cut_units = {cell // self.n_models for cell in self.cuts}
-        for cut_unit in cut_units.intersection(np.flatnonzero(np.bincount(unit)).tolist()):
-            own = np.flatnonzero(unit == cut_unit)
-            for model, of_model in enumerate(records):
-                cuts = self.cuts.get(cut_unit * self.n_models + model, ())
-                of_model["bucket"][own] += np.searchsorted(cuts, of_model["p"][own])
-        yield from split_records(records.ravel(), self.destination[records["bucket"].ravel()])
+
+@kernel
+def locate(members: Members, buckets: Buckets, block: int) -> NDArray[np.int32]:
+    """(member, model): the bucket of each prediction. Blocks take turns among siblings."""
+    rows, unit, p = members.rows, members.unit, members.p
+    first_of_cell, highest, n_siblings = buckets.first_of_cell, buckets.highest, buckets.n_siblings
+    found = np.empty((rows.size, len(p)), np.int32)
+    for t, row in enumerate(rows):
+        for m in range(len(p)):
+            cell = unit[row] * len(p) + m
+            bucket, n_left = first_of_cell[cell], first_of_cell[cell + 1] - first_of_cell[cell]
+            while n_left > 1:  # A binary search with no branch to mispredict.
+                half = n_left // 2
+                bucket += half * (highest[bucket + half - 1] < p[m, row])
+                n_left -= half
+            found[t, m] = bucket + block % n_siblings[bucket] if n_siblings[bucket] > 1 else bucket
+    return found
+
+
+@kernel
+def _deal(members: Members, located: Array, buckets: Buckets, next_free: Index, records: Array) -> None:
+    p, span, fold, correct = members.p, members.span, members.fold, members.correct
+    destination_of, first_of_destination = buckets.destination, buckets.first_of_destination
+    for t, row in enumerate(members.rows):
+        for m in range(len(p)):
+            destination = destination_of[located[t, m]]
+            record = records[next_free[destination]]
+            next_free[destination] += 1
+            record.p = p[m, row]
+            record.bucket = located[t, m] - first_of_destination[destination]
+            record.span = span[row]
+            record.twice_fold_plus_answer = 2 * fold[row] + correct[row]
 
 
 def plan_buckets(units: pd.DataFrame, sample: pd.DataFrame, n_models: int, bucket_rows: int, cores: int) -> Buckets:
@@ -69,15 +97,30 @@ def plan_buckets(units: pd.DataFrame, sample: pd.DataFrame, n_models: int, bucke
 
     The cuts only balance the work: the metrics are exact wherever they fall.
     """
-    sizes = np.repeat(units["predictions"].to_numpy() / n_models, n_models)
-    n_buckets = np.ceil(sizes / bucket_rows).astype(np.int64)
+    sizes = np.repeat(units["rows"].to_numpy(np.float64), n_models)
+    n_wanted = np.ceil(sizes / bucket_rows).astype(np.int64)
     sample = sample.assign(cell=pd.Index(units["key"]).get_indexer(sample["key"]) * n_models + sample["model"])
-    cuts = {
-        cell: np.unique(np.quantile(p, np.arange(1, n_buckets[cell]) / n_buckets[cell]))
-        for cell, p in sample[n_buckets[sample["cell"]] > 1].groupby("cell")["p"]
-    }
-    n_buckets = np.array([len(cuts.get(cell, ())) + 1 for cell in range(sizes.size)])
-    bucket_sizes = np.repeat(sizes / n_buckets, n_buckets)
-    n_destinations = min(cores * np.ceil(sizes.sum() / (2 * bucket_rows * cores)), MAX_TASKS)
-    middles = (np.cumsum(bucket_sizes) - bucket_sizes / 2) / sizes.sum()
-    return Buckets(n_models, np.append(0, np.cumsum(n_buckets)), cuts, (middles * n_destinations).astype(np.int64))
+    sample = sample[sample["cell"] >= 0]
+    cuts = {cell: _cuts(p, n_wanted[cell]) for cell, p in sample[n_wanted[sample["cell"]] > 1].groupby("cell")["p"]}
+    n_buckets = np.ones(sizes.size, np.int64)
+    n_buckets[list(cuts)] += np.array([own.size for own in cuts.values()], np.int64)
+    first_of_cell = np.append(0, np.cumsum(n_buckets))
+    highest, n_siblings = np.full(first_of_cell[-1], np.inf), np.ones(first_of_cell[-1], np.int64)
+    for cell, own in cuts.items():
+        place = slice(first_of_cell[cell], first_of_cell[cell] + own.size)
+        highest[place], n_siblings[place] = own, np.searchsorted(own, own, "right") - np.searchsorted(own, own)
+
+    # Even a bucket of one row counts for something, so that their numbers within a destination fit a ROW.
+    loads = np.maximum(np.repeat(sizes / n_buckets, n_buckets), 2 * bucket_rows / _MOST_BUCKETS_PER_DESTINATION)
+    n_destinations = min(cores * np.ceil(loads.sum() / (2 * bucket_rows * cores)), MAX_TASKS)
+    middles = (np.cumsum(loads) - loads / 2) / loads.sum()
+    _, firsts, destination = np.unique((middles * n_destinations).astype(np.int64), True, True)
+    return Buckets(n_models, first_of_cell, highest, n_siblings, destination, firsts)
+
+
+def _cuts(p: pd.Series, n_buckets: int) -> NDArray[np.float64]:
+    """A value that comes several times among the quantiles gets that many buckets of its own."""
+    quantiles = np.quantile(p, np.arange(1, n_buckets) / n_buckets, method="lower")
+    values, times = np.unique(quantiles, return_counts=True)
+    just_below = np.setdiff1d(np.nextafter(values[times > 1], -np.inf), values)
+    return np.sort(np.concatenate([quantiles, just_below]))

@@ -25,7 +25,8 @@ class Estimates:
 
     n_strata: int
     value: Array  # (row, model, metric); NaN where undefined.
-    products: Array  # (row, pair of models, metric): the sum over students of the product of influences.
+    products: Array  # (slot, pair of models, metric): the sum over students of the product of influences.
+    slot: Array
     responses: Array
     students: Array
     few_students: Array
@@ -36,7 +37,7 @@ class Estimates:
         """Values and standard errors (row, metric) of a model, or of its lead over an earlier one."""
 
         def product(i: int, j: int) -> Array:
-            return self.products[rows, i * (i + 1) // 2 + j]
+            return self.products[self.slot[rows], i * (i + 1) // 2 + j]
 
         value, variance = self.value[rows, model], product(model, model)
         if baseline is not None:
@@ -75,7 +76,9 @@ def derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
     return np.where(undefined[:, None], np.nan, derived), np.ascontiguousarray(weights, dtype=np.float64)
 
 
-def conclude(value: Array, products: Array, students: Array, answers: Array, members: pd.DataFrame) -> Estimates:
+def conclude(
+    value: Array, products: Array, slot: Array, students: Array, answers: Array, members: pd.DataFrame
+) -> Estimates:
     """`answers` is (stratum, wrong or right). A difference has too few students or answers if either part has."""
     n_strata = len(answers)
     stratum = members["stratum"].to_numpy(np.int64)
@@ -88,6 +91,7 @@ def conclude(value: Array, products: Array, students: Array, answers: Array, mem
         n_strata,
         value,
         products,
+        slot,
         np.concatenate([answers.sum(axis=1), answers_by_sign.sum(axis=(1, 2))]).astype(np.int64),
         students,
         few_students,

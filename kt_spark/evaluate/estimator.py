@@ -1,94 +1,125 @@
 """The passes over the predictions, in order. In: files of predictions. Out: `Estimates`.
 
-Predictions are shuffled three times: by student, to line the models up; by bucket, to be ranked, which gives every
-value; and by student again, to sum each one's influences. Influences add, so the last pass also serves any estimate
-that is a mean of strata, or a difference of two means.
+Each block sends its predictions to their buckets, where they are ranked, which gives every value. Their places go back
+to the block, which sums each student's influences. Influences add, so that pass also serves any estimate that is a mean
+of strata, or a difference of two means.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kt_core.errors import ColdstartError
 from kt_spark.engine.distributed import Engine
-from kt_spark.engine.exchange import TO_DRIVER, Exchange, Parcel, join_records, split_records
+from kt_spark.engine.exchange import BYTES_PER_COLLECTION, Exchange, Parcel, join_records, totals
 from kt_spark.evaluate import rank
-from kt_spark.evaluate.buckets import ROW, SAMPLES_PER_BUCKET, plan_buckets
+from kt_spark.evaluate.buckets import SAMPLES_PER_BUCKET, Buckets, plan_buckets
 from kt_spark.evaluate.estimates import Estimates, conclude, derive
-from kt_spark.evaluate.influences import sum_influences
-from kt_spark.evaluate.line_up import LinedUp, by_student, record_type, side_by_side
-from kt_spark.evaluate.units import OVERALL, EvaluationPlan, Predictions, row_groups_of, survey
+from kt_spark.evaluate.influences import Influences, Wanted
+from kt_spark.evaluate.line_up import Blocks, LinedUp, matching_blocks, members_of
+from kt_spark.evaluate.spans import Spans
+from kt_spark.evaluate.units import GROUP, EvaluationPlan, Predictions, files_of, survey
+from kt_spark.evaluate.unmatched import shuffled_blocks
 
-BUCKET_ROWS = 500_000
+# What it makes of each block is added up with `+`.
+Summarise = Callable[[LinedUp, LinedUp], Any]
 
-
-class _BlockReport(NamedTuple):
-    number: int
-    n_folds: int
-    summary: Any
+MIN_GROUP_STUDENTS = 10
+# Every block sends a parcel to every destination, so on the largest logs buckets grow, to keep those few.
+_FEWEST_BUCKET_ROWS, _MOST_BUCKET_ROWS, _BUCKETS_PER_KIND = 500_000, 4_000_000, 1000
+_TASKS_PER_CORE = 2
+# What comes back to a block starts with its destination's number. The block's own handle starts with this.
+_HANDLE = -1
 
 
 class Estimator:
     """Made in two steps, since the estimates to derive depend on `units`."""
 
-    def __init__(self, engine: Engine, sides: Sequence[Predictions], plan: EvaluationPlan, bucket_rows: int) -> None:
-        self._engine, self._plan, self._bucket_rows = engine, plan, bucket_rows
-        self._row_groups = row_groups_of(engine, sides)
-        self.units, sample = survey(self._row_groups, plan, SAMPLES_PER_BUCKET / bucket_rows)
-        self._buckets = plan_buckets(self.units, sample, len(plan.models), bucket_rows, engine.cores)
+    def __init__(
+        self, engine: Engine, sides: Sequence[Predictions], plan: EvaluationPlan, bucket_rows: int | None = None
+    ) -> None:
+        n_rows = sum(file.rows or 0 for side in sides for file in side.files)
+        bucket_rows = bucket_rows or int(np.clip(n_rows / _BUCKETS_PER_KIND, _FEWEST_BUCKET_ROWS, _MOST_BUCKET_ROWS))
+        files = files_of(engine, sides)
+        self.survey = survey(files, plan, SAMPLES_PER_BUCKET / bucket_rows)
+        found = self.survey.units
+        # A group that is surely too small to be shown is left out now: a column may have one for every student.
+        is_shown = ~found["kind"].str.startswith(GROUP) | (found["students"] >= MIN_GROUP_STUDENTS)
+        self.units = found[is_shown].reset_index(drop=True)
+        self._engine = engine
+        self._buckets = plan_buckets(self.units, self.survey.sample, len(plan.models), bucket_rows, engine.cores)
+        keys = self.units["key"].to_numpy()
+        if len(sides) == 1 and sides[0].matching is not None:
+            self._blocks = matching_blocks(engine, sides[0], plan, keys)
+        else:
+            self._blocks = shuffled_blocks(files, plan, keys, engine.tasks_for(n_rows, 2 * bucket_rows))
 
     def estimate(
-        self, ranges: Sequence[str], members: pd.DataFrame, summarise: Callable[[LinedUp, LinedUp], Any] | None = None
-    ) -> tuple[Estimates, list[Any]]:
-        """The estimates, and what `summarise` made of each block of students.
+        self, ranges: Sequence[str], members: pd.DataFrame, summarise: Summarise = lambda *_: 0
+    ) -> tuple[Estimates, Any]:
+        """The estimates, and the sum of what `summarise` made of each block's rows of skills and of responses.
 
         `members` defines the derived estimates, in the columns derived (its number, from 0), sign, stratum and
         partner. Each is the mean of its strata with sign 1, less the mean of any with sign -1. A mean is over the
         strata where the metric is defined, both in the stratum and in its partner. Most strata are their own partners.
         """
-        ranges_of = rank.ranges_of_opportunities(ranges)
-        in_buckets = self._line_up(len(ranges_of) - 1, summarise)
-        reports: list[_BlockReport] = sorted(in_buckets.reports(), key=lambda report: report.number)
-        if not reports:
-            raise ColdstartError("No response has a prediction from every model, so there is nothing to compare.")
-
-        totals_type = rank.totals_type(len(ranges), max(report.n_folds for report in reports))
-        n_destinations = self._buckets.n_destinations
-
-        def to_students(_: int, parts: list[bytes]) -> Iterator[Parcel]:
-            ranked, totals = rank.rank(join_records(parts, ROW), ranges_of, totals_type)
-            yield TO_DRIVER, totals.tobytes()
-            yield from split_records(ranked, ranked["row"]["student"] % np.uint64(n_destinations))
-
-        ranked = Exchange(in_buckets.map(to_students), n_destinations)
-        ranking = rank.add_up(join_records(ranked.reports(), totals_type), self._buckets, ranges_of)
-
+        spans, blocks, buckets, cores = Spans.of(ranges), self._blocks, self._buckets, self._engine.cores
+        returned, ranking = _ranked(blocks, buckets, spans, self.survey.n_folds, cores)
         members = members.sort_values("stratum", kind="stable")
         derived, weights = derive(ranking.value, members)
+        wanted = Wanted.of(ranking, members, weights)
+        shape = wanted.shape_of_products(buckets.n_models)
+        n_slices = 1 + 8 * prod(shape) // BYTES_PER_COLLECTION
+        read = blocks.read
+
+        def add_up_blocks(arrivals: Iterator[tuple[int, list[Any]]]) -> Iterator[Parcel]:
+            influences, summary = Influences(buckets, spans, ranking, wanted), None
+            for number, parts in arrivals:
+                places = dict(parts)
+                handle = places.pop(_HANDLE)
+                if places:
+                    of_skills = read(handle)
+                    of_responses = of_skills.one_row_per_response()
+                    influences.add(number, members_of(of_skills, of_responses, spans), places)
+                    own = summarise(of_skills, of_responses)
+                    summary = own if summary is None else summary + own
+            if summary is not None:
+                yield from enumerate([summary, influences.students, *np.array_split(influences.products, n_slices)])
+
+        # Each task makes a full set of sums, so there are few tasks.
+        sums = returned.map_tasks(add_up_blocks, min(blocks.n_blocks, _TASKS_PER_CORE * cores))
+        summary, students, *products = totals(sums, 2 + n_slices, 8 * prod(shape))
         value = np.concatenate([ranking.value, derived])
-        products, students = sum_influences(ranked, ranking, members, weights, len(value), self._engine.cores)
-        return conclude(value, products, students, ranking.answers, members), [report.summary for report in reports]
+        return conclude(value, np.concatenate(products), wanted.slot, students, ranking.answers, members), summary
 
-    def _line_up(self, last_opportunity: int, summarise: Callable[[LinedUp, LinedUp], Any] | None) -> Exchange:
-        """Shuffles by student, and from there into the buckets."""
-        plan, buckets = self._plan, self._buckets
-        n_predictions = self.units.loc[self.units["kind"] == OVERALL, "predictions"].sum()
-        destinations = self._engine.tasks_for(n_predictions, 2 * self._bucket_rows)
-        students = by_student(self._row_groups, plan, self.units["key"].to_numpy(), destinations)
 
-        def to_buckets(number: int, parts: list[bytes]) -> Iterator[Parcel | ColdstartError]:
-            try:
-                of_skills, of_responses = side_by_side(join_records(parts, record_type(plan)), len(plan.models))
-            except ColdstartError as error:
-                yield error
-                return
-            if of_skills.fold.size:
-                yield from buckets.send(of_skills, of_responses, last_opportunity)
-                summary = summarise(of_skills, of_responses) if summarise else None
-                yield TO_DRIVER, _BlockReport(number, int(of_skills.fold.max()) + 1, summary)
+def _ranked(blocks: Blocks, buckets: Buckets, spans: Spans, n_folds: int, cores: int) -> tuple[Exchange, rank.Ranking]:
+    """The places on their way back to the blocks, each with its block's handle; and the values."""
+    read, of_totals = blocks.read, rank.totals_type(spans.n_ranges, n_folds)
 
-        return Exchange(students.map(to_buckets), buckets.n_destinations)
+    def to_buckets(numbered: tuple[int, Any]) -> Iterator[Parcel | ColdstartError]:
+        number, handle = numbered
+        try:
+            of_skills = read(handle)
+        except ColdstartError as error:
+            yield error
+        else:
+            yield from buckets.send(members_of(of_skills, of_skills.one_row_per_response(), spans), number)
+
+    def to_blocks(destination: int, parts: list[Any]) -> Iterator[Parcel]:
+        return rank.rank(destination, parts, buckets.first_of_destination[destination], spans, of_totals)
+
+    in_buckets = Exchange(blocks.handles.flat_map(to_buckets), buckets.n_destinations)
+    in_buckets.reports()
+    handles = blocks.handles.map(lambda numbered: (numbered[0], (_HANDLE, numbered[1]))).in_fewer_tasks(cores)
+    parcels = in_buckets.map(to_blocks).union(handles)
+    returned = Exchange(parcels, blocks.n_blocks, of_totals.itemsize * buckets.highest.size)
+    reported = join_records(returned.reports(), of_totals)
+    if not reported.size:
+        raise ColdstartError("No response has a prediction from every model, so there is nothing to compare.")
+    return returned, rank.add_up(reported, buckets)

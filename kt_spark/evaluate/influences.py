@@ -1,140 +1,174 @@
 """Summing influences by student, which gives the variance of every estimate and its covariance between models.
 
 A response's influence is how far it moves an estimate: for a mean, `(x - mean) / n`. A student's responses are not
-independent, so theirs are summed first. In: the ranked rows, shuffled by student. Out: for each estimate and pair of
-models, the sum over students of the product of their two influences.
+independent, so theirs are summed first. In: a block's rows, and the places that came back for them. Out: for each
+estimate and pair of models, the sum over students of the product of their two influences.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import reduce
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from kt_core.grouping import Index
 from kt_core.jit.kernel import inlined, kernel
-from kt_core.keys import pair_key
-from kt_spark.engine.exchange import Exchange, join_records, take
+from kt_spark.evaluate.buckets import Buckets, locate
+from kt_spark.evaluate.intervals import MIN_STUDENTS
+from kt_spark.evaluate.line_up import Members
 from kt_spark.evaluate.metrics import AUC, AUC_WITHIN_FOLD, BRIER, EPSILON, MEANS, N_METRICS, RMSE, mean_terms
-from kt_spark.evaluate.rank import IN_FOLD, POOLED, Ranking, ranked_type
+from kt_spark.evaluate.rank import IN_FOLD, POOLED, Ranking
+from kt_spark.evaluate.spans import Spans
 
 Array = NDArray[Any]
 
-_BYTES_TO_DRIVER = 1 << 30
+# Most estimates of a log with many skills are too small for an interval. They share this slot, which stays zero.
+_NO_SLOT = 0
 
 
-class _Shares(NamedTuple):
-    """Stratum s adds weights[e] (metric,) of itself to the estimate derived[e], for e in first_entry[s]:[s + 1]."""
+class Wanted(NamedTuple):
+    """The estimates whose influences are summed. Strata come first, and then the derived estimates."""
 
-    first_entry: Array
-    derived: Array
+    slot: Index  # (estimate,): its place among the products.
+    # Stratum s adds weights[e] (metric,) of itself to the estimate derived[e], for e in first_entry[s]:[s + 1].
+    first_entry: Index
+    derived: Index
     weights: Array
 
+    @classmethod
+    def of(cls, ranking: Ranking, members: pd.DataFrame, weights: Array) -> Wanted:
+        """`members` must be sorted by stratum, and `weights` is (member, metric)."""
+        stratum, derived = (members[name].to_numpy(np.int64, copy=True) for name in ("stratum", "derived"))
+        responses = ranking.answers.sum(axis=1)
+        is_large = np.concatenate([responses, np.bincount(derived, responses[stratum])]) >= MIN_STUDENTS
+        first_entry = np.searchsorted(stratum, np.arange(responses.size + 1))
+        return cls(np.where(is_large, np.cumsum(is_large), _NO_SLOT), first_entry, derived, weights)
 
-def sum_influences(
-    ranked: Exchange, ranking: Ranking, members: pd.DataFrame, weights: Array, n_estimates: int, cores: int
-) -> tuple[Array, Array]:
-    """The products (estimate, pair of models, metric), and each estimate's students. Strata come first.
+    def shape_of_products(self, n_models: int) -> tuple[int, int, int]:
+        """(slot, pair of models i >= j, metric)"""
+        return int(self.slot.max()) + 1, n_models * (n_models + 1) // 2, N_METRICS
 
-    `members` must be sorted by stratum, and `weights` is (member, metric).
-    """
-    n_strata, n_models, _ = ranking.value.shape
-    first_entry = np.searchsorted(members["stratum"].to_numpy(np.int64), np.arange(n_strata + 1))
-    shares = _Shares(first_entry, members["derived"].to_numpy(np.int64, copy=True), weights)
-    ranking = ranking._replace(value=np.ascontiguousarray(np.nan_to_num(ranking.value)))
-    shape = (n_estimates, n_models * (n_models + 1) // 2, N_METRICS)
 
-    def add(destinations: Iterator[list[bytes]]) -> tuple[Array, Array]:
-        products, students = np.zeros(shape), np.zeros(n_estimates, np.int64)
-        for parts in destinations:
-            records = join_records(parts, ranked_type(ranking.ranges_of))
-            student = pd.factorize(records["row"]["student"], sort=True)[0]
-            records = take(records, np.argsort(pair_key(student, records["row"]["bucket"]), kind="stable"))
-            _add_influences(records["row"], records["places"], ranking, shares, products, students)
-        return products, students
+class Influences:
+    """One task's sums, over the blocks that it is given."""
 
-    # Every task sends the driver a full set of sums, so there are few tasks.
-    n_tasks = max(2, min(cores, _BYTES_TO_DRIVER // (8 * int(np.prod(shape)))))
-    products, students = zip(*ranked.accumulate(add, n_tasks), strict=True)
-    return reduce(np.add, products), reduce(np.add, students)
+    def __init__(self, buckets: Buckets, spans: Spans, ranking: Ranking, wanted: Wanted) -> None:
+        self._buckets, self._spans, self._wanted = buckets, spans, wanted
+        self._ranking = ranking._replace(value=np.ascontiguousarray(np.nan_to_num(ranking.value)))
+        self.products = np.zeros(wanted.shape_of_products(buckets.n_models))
+        self.students = np.zeros(wanted.slot.size, np.int64)
+
+    def add(self, block: int, kinds: Iterable[Members], returned: dict[int, Array]) -> None:
+        """`returned` has the places from each destination. The rows are walked in the order that they were sent in."""
+        buckets, sizes = self._buckets, np.array([len(own) for own in returned.values()])
+        places = np.concatenate(list(returned.values()))
+        next_place = np.zeros(buckets.n_destinations, np.int64)
+        next_place[list(returned)] = np.cumsum(sizes) - sizes
+        for members in kinds:
+            returns = _Returns(locate(members, buckets, block), buckets.destination, next_place, places)
+            _add_influences(members, returns, self._spans, self._ranking, self._wanted, self.products, self.students)
+        assert (next_place[list(returned)] == np.cumsum(sizes)).all(), "A block was not read as it had been before."
+
+
+class _Returns(NamedTuple):
+    bucket: Array  # (member, model)
+    destination: Index  # (bucket,)
+    next_place: Index  # (destination,): in and out.
+    places: Array
 
 
 @kernel
 def _add_influences(
-    rows: Array, places: Array, ranking: Ranking, shares: _Shares, products: Array, students: Array
+    members: Members,
+    returns: _Returns,
+    spans: Spans,
+    ranking: Ranking,
+    wanted: Wanted,
+    products: Array,
+    students: Array,
 ) -> None:
-    """Sum each student's influences on each stratum and derived estimate, and add up their products.
-
-    rows     : sorted by student, then bucket
-    products : in and out (stratum or derived estimate, pair of models i >= j, metric)
-    students : in and out (stratum or derived estimate,)
-    """
-    ranges_of, below, counts = ranking.ranges_of, ranking.below, ranking.counts
-    scale, value = ranking.scale, ranking.value
-    first_entry, derived, weights = shares.first_entry, shares.derived, shares.weights
+    """Sum each student's influences on each stratum and derived estimate, and add up their products."""
+    rows, student, unit, span_of, fold_of, correct, p = members
+    bucket_of, destination_of, next_place, places = returns
+    below_index, below, counts, scale, value = ranking
+    slot_of, first_entry, derived, weights = wanted
+    n_ranges_of, ranges_of, n_ranges = spans.n_ranges_of, spans.ranges_of, spans.n_ranges
     n_strata, n_models, _ = value.shape
-    n_ranges, all_folds = below.shape[1], below.shape[2] - 1
-    # Slots for one unit's ranges, then one for each derived estimate.
+    all_folds = counts.shape[1] - 1
+    # The student's influences: on the ranges of one unit, and then on each derived estimate.
     influence = np.zeros((n_ranges + students.size - n_strata, n_models, N_METRICS))
-    is_open = np.zeros(influence.shape[0], np.bool_)
-    open_derived, n_open = np.empty(influence.shape[0], np.int64), 0
-    for t in range(rows.size):
-        bucket, p, y, fold = rows[t].bucket, rows[t].p, rows[t].correct, rows[t].fold
-        unit, m, lower = ranking.unit[bucket], ranking.model[bucket], ranking.below_index[bucket]
-        terms = mean_terms(p, y)
-        for k in range(ranges_of.shape[1]):
-            r = ranges_of[rows[t].opportunity, k]
-            if r < 0:
-                break
-            s = unit * n_ranges + r
-            is_open[r] = True
-            for place in (POOLED, IN_FOLD):
-                auc = AUC if place == POOLED else AUC_WITHIN_FOLD
-                f = all_folds if place == POOLED else fold
-                others, under = counts[s, f, 1 - y], places[t, k, place] / 2 + below[lower, r, f, 1 - y]
-                concordant = under if y else others - under
-                influence[r, m, auc] += (concordant - value[s, m, auc] * others) * scale[s, auc]
-            for i in range(len(MEANS)):
-                influence[r, m, MEANS[i]] += (terms[i] - value[s, m, MEANS[i]]) * scale[s, MEANS[i]]
+    # For a range, the student's responses in it, and the pairs that they are in.
+    responses, pairs = np.zeros(n_ranges), np.zeros((n_ranges, 2))
+    is_open, open_derived, n_open = np.zeros(len(influence), np.bool_), np.empty(len(influence), np.int64), 0
+    for t, row in enumerate(rows):
+        span, fold, y, first_stratum = span_of[row], fold_of[row], int(correct[row]), unit[row] * n_ranges
+        for k in range(n_ranges_of[span]):
+            r = ranges_of[span, k]
+            responses[r] += 1
+            pairs[r, POOLED] += counts[first_stratum + r, all_folds, 1 - y]
+            pairs[r, IN_FOLD] += counts[first_stratum + r, fold, 1 - y]
+        for m in range(n_models):
+            destination, lower = destination_of[bucket_of[t, m]], below_index[bucket_of[t, m]]
+            place, terms = next_place[destination], mean_terms(p[m, row], y)
+            next_place[destination] += n_ranges_of[span]
+            for k in range(n_ranges_of[span]):
+                r = ranges_of[span, k]
+                for among, f, auc in ((POOLED, all_folds, AUC), (IN_FOLD, np.int64(fold), AUC_WITHIN_FOLD)):
+                    # A right answer is concordant with the rows under it, and a wrong one with all the others.
+                    under = places[place + k, among] / 2 + below[lower, r, f, 1 - y]
+                    influence[r, m, auc] += (2 * y - 1) * under + (1 - y) * counts[first_stratum + r, f, 1 - y]
+                for i in range(len(MEANS)):
+                    influence[r, m, MEANS[i]] += terms[i]
 
-        student_ends = t + 1 == rows.size or rows[t + 1].student != rows[t].student
-        if student_ends or ranking.unit[rows[t + 1].bucket] != unit:
+        student_ends = t + 1 == rows.size or student[rows[t + 1]] != student[row]
+        if student_ends or unit[rows[t + 1]] != unit[row]:
             for r in range(n_ranges):
-                if not is_open[r]:
+                if not responses[r]:
                     continue
-                s = unit * n_ranges + r
-                for i in range(n_models):
-                    influence[r, i, RMSE] = influence[r, i, BRIER] / max(2 * value[s, i, RMSE], EPSILON)
+                s = first_stratum + r
+                for m in range(n_models):
+                    for q in range(N_METRICS):
+                        n = (
+                            pairs[r, POOLED]
+                            if q == AUC
+                            else pairs[r, IN_FOLD]
+                            if q == AUC_WITHIN_FOLD
+                            else responses[r]
+                        )
+                        influence[r, m, q] = (influence[r, m, q] - value[s, m, q] * n) * scale[s, q]
+                    influence[r, m, RMSE] = influence[r, m, BRIER] / max(2 * value[s, m, RMSE], EPSILON)
+                responses[r] = pairs[r, POOLED] = pairs[r, IN_FOLD] = 0
                 for e in range(first_entry[s], first_entry[s + 1]):
-                    slot = n_ranges + derived[e]
-                    if not is_open[slot]:
-                        is_open[slot], open_derived[n_open] = True, slot
+                    own = n_ranges + derived[e]
+                    if not is_open[own]:
+                        is_open[own], open_derived[n_open] = True, own
                         n_open += 1
-                    for i in range(n_models):
+                    for m in range(n_models):
                         for q in range(N_METRICS):
-                            influence[slot, i, q] += weights[e, q] * influence[r, i, q]
-                _close(influence, is_open, r, products, students, s)
+                            influence[own, m, q] += weights[e, q] * influence[r, m, q]
+                students[s] += 1
+                _close(influence, r, products, slot_of[s])
         if student_ends:
             for i in range(n_open):
-                slot = open_derived[i]
-                _close(influence, is_open, slot, products, students, n_strata + slot - n_ranges)
+                own = open_derived[i]
+                is_open[own] = False
+                students[n_strata + own - n_ranges] += 1
+                _close(influence, own, products, slot_of[n_strata + own - n_ranges])
             n_open = 0
 
 
 @inlined
-def _close(influence: Array, is_open: Array, slot: int, products: Array, students: Array, estimate: int) -> None:
-    """The student is done with this slot: add the products of their influences to `estimate`, and clear it."""
+def _close(influence: Array, own: int, products: Array, slot: int) -> None:
+    """The student is done with this estimate: add the products of their influences to its slot, and clear them."""
     pair = 0
-    for i in range(influence.shape[1]):
+    for i in range(influence.shape[1] if slot != _NO_SLOT else 0):
         for j in range(i + 1):
             for q in range(N_METRICS):
-                products[estimate, pair, q] += influence[slot, i, q] * influence[slot, j, q]
+                products[slot, pair, q] += influence[own, i, q] * influence[own, j, q]
             pair += 1
     for i in range(influence.shape[1]):
         for q in range(N_METRICS):
-            influence[slot, i, q] = 0
-    is_open[slot] = False
-    students[estimate] += 1
+            influence[own, i, q] = 0

@@ -1,115 +1,153 @@
-"""Bringing each student's predictions together, side by side for all models.
+"""Blocks of whole students, with the predictions of all models side by side.
 
-In: row groups of `predictions`, with one row for each model. Out: blocks of `LinedUp` rows, with a column for each.
+In: the models' files of `predictions` that match one file of responses. Out: their rows, `LinedUp`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from kt_core.errors import RunFolderError
-from kt_core.hashing import combine, hash_text
-from kt_core.keys import pair_key
-from kt_spark.arrays import group_ids, is_first, run_starts, sorting
-from kt_spark.engine.distributed import Distributed
-from kt_spark.engine.exchange import Exchange, Parcel, Records, split_records, take
-from kt_spark.evaluate.units import NO_UNIT, EvaluationPlan, RowGroup
+from kt_core.grouping import Index, run_starts
+from kt_core.jit.kernel import kernel
+from kt_core.manifest import StoredFile
+from kt_spark.engine.distributed import Distributed, Engine
+from kt_spark.evaluate.spans import Spans
+from kt_spark.evaluate.units import NO_UNIT, EvaluationPlan, Predictions
 
 Array = NDArray[Any]
+MISMATCH = "The models do not each have one prediction for every response. Fit again with --overwrite."
 
 
 @dataclass(frozen=True)
 class LinedUp:
-    """Each student's rows together and in order. Units are given by their numbers in the table of units."""
+    """Each student's rows together and in order. The last axis of every array is the row."""
 
-    student: Array
-    skill: Array  # The unit of the row's skill.
-    system: Array  # The unit of all the responses of its system.
-    other_units: Array  # (row, kind): its cold starts and groups, or NO_UNIT.
-    opportunity: Array
-    fold: Array
-    correct: Array
-    p: Array  # (row, model)
-    p_mastered: Array | None = None
-    fallback: Array | None = None  # Whether any model gave the row the fallback.
-
-    @classmethod
-    def of(cls, records: Records, p: Array) -> LinedUp:
-        names = ("student", "skill", "system", "other_units", "opportunity", "fold", "correct")
-        return cls(**{name: records[name] for name in names}, p=p)
+    student: Index  # Numbered from 0. One who is in both runs of a comparison has one number.
+    starts_response: Array
+    # (kind, row): its skill, its whole system, then its cold starts and groups, by their numbers among the units.
+    units: NDArray[np.int32]
+    opportunity: NDArray[np.int32]
+    fold: NDArray[np.uint8]
+    correct: NDArray[np.uint8]
+    p: Array  # (model, row)
+    p_mastered: Array  # (model that has one, row)
+    fallback: Array  # Whether any model gave the row the fallback.
 
     @property
-    def history(self) -> Array:
-        """Numbers the students from 0. One who is in both runs of a comparison has two numbers."""
-        return np.cumsum(run_starts(self.student, self.system)) - 1
+    def skill(self) -> Array:
+        return self.units[0]
+
+    @property
+    def system(self) -> Array:
+        return self.units[1]
+
+    def take(self, rows: Index) -> LinedUp:
+        taken = LinedUp(*(getattr(self, field.name).take(rows, axis=-1) for field in fields(self)))
+        return replace(taken, student=np.cumsum(run_starts(taken.student)) - 1)
+
+    def with_every_model(self) -> LinedUp:
+        """Without the responses that any model has no prediction for."""
+        lacks_p = np.isnan(self.p.sum(axis=0))
+        if not lacks_p.any():
+            return self
+        response = np.cumsum(self.starts_response) - 1
+        return self.take(np.flatnonzero(np.bincount(response, lacks_p)[response] == 0))
+
+    def one_row_per_response(self) -> LinedUp:
+        """A response with several skills has the mean of their predictions, at the lowest of their opportunities."""
+        if self.starts_response.all():
+            return self
+        starts = np.flatnonzero(self.starts_response)
+        mean = np.add.reduceat(self.p, starts, axis=1) / np.diff(starts, append=self.student.size)
+        return replace(self.take(starts), p=mean, opportunity=np.minimum.reduceat(self.opportunity, starts))
 
 
-def record_type(plan: EvaluationPlan) -> np.dtype:
-    wide = [("student", "u8"), ("p", "f8"), ("p_mastered", "f8")]
-    units = [("skill", "i4"), ("system", "i4"), ("other_units", "i4", (plan.n_other_kinds,))]
-    narrow = [("position", "i4"), ("opportunity", "i4"), ("model", "u2"), ("fold", "u1"), ("correct", "u1")]
-    return np.dtype([*wide, *units, *narrow, ("fallback", "?")])
+class Members(NamedTuple):
+    """The rows that are in a unit of one kind, as the kernels take them. The other arrays are those of `LinedUp`."""
+
+    rows: Index  # Each student's, grouped by unit.
+    student: Array
+    unit: Array
+    span: Array
+    fold: Array
+    correct: Array
+    p: Array
 
 
-def by_student(
-    row_groups: Distributed[list[RowGroup]], plan: EvaluationPlan, unit_keys: Array, destinations: int
-) -> Exchange:
-    dtype = record_type(plan)
-
-    def send(bundle: list[RowGroup]) -> Iterator[Parcel]:
-        index = pd.Index(unit_keys)
-        for part in bundle:
-            table = plan.read(part, "student", "p_mastered", "opportunity", "fold", "correct", "fallback")
-            records = np.empty(len(table), dtype)
-            for name in ("p", "p_mastered", "position", "opportunity", "model", "fold", "correct", "fallback"):
-                records[name] = np.asarray(table[name])
-            records["student"] = student = combine(hash_text(table["system"]), hash_text(table["student"]))
-            skills, systems, *others = plan.memberships(table, part.side)
-            records["skill"], records["system"] = index.get_indexer(skills.keys), index.get_indexer(systems.keys)
-            records["other_units"] = NO_UNIT
-            for kind, members in enumerate(others):
-                records["other_units"][members.rows, kind] = index.get_indexer(members.keys)
-            yield from split_records(records, student % np.uint64(destinations))
-
-    return Exchange(row_groups.flat_map(send), destinations)
+def members_of(of_skills: LinedUp, of_responses: LinedUp, spans: Spans) -> Iterator[Members]:
+    """For each kind of unit. A skill has a row for each of its responses, and any other unit has each response once."""
+    for rows, kinds in ((of_skills, of_skills.units[:1]), (of_responses, of_responses.units[1:])):
+        span = spans.of_rows(rows.opportunity)
+        for unit in kinds:
+            yield Members(
+                grouped_by_unit(rows.student, unit), rows.student, unit, span, rows.fold, rows.correct, rows.p
+            )
 
 
-def side_by_side(records: Records, n_models: int) -> tuple[LinedUp, LinedUp]:
-    """Two views of a block: one with a row for each response and skill, and one with a row for each response.
-
-    A response that any model has no prediction for is left out of both.
-    """
-    row = group_ids(records["student"], pair_key(records["skill"], records["position"]))
-    cell = row * n_models + records["model"]
-    rows = take(records, np.flatnonzero(is_first(row)))
-    if cell.size != rows.size * n_models or np.bincount(cell).max(initial=1) > 1:
-        raise RunFolderError(
-            "The models do not each have one prediction for every response. Fit again with --overwrite."
-        )
-    p, mastered = np.empty((2, rows.size, n_models))
-    p.ravel()[cell], mastered.ravel()[cell] = records["p"] + 0.0, records["p_mastered"]  # -0.0 would sort apart.
-    fallback = np.bincount(row, records["fallback"]) > 0
-
-    student = pd.factorize(combine(rows["student"], rows["system"]), sort=True)[0]
-    response_key = pair_key(student, rows["position"])
-    order = sorting(response_key, rows["skill"])
-    response = np.cumsum(run_starts(response_key[order])) - 1
-    has_every_p = np.bincount(response, np.isnan(p.sum(axis=1))[order]) == 0
-    order = order[has_every_p[response]]
-    rows = take(rows, order)
-    of_skills = replace(LinedUp.of(rows, p[order]), p_mastered=mastered[order], fallback=fallback[order])
-    return of_skills, _one_row_per_response(of_skills, rows, np.flatnonzero(run_starts(response_key[order])))
+@kernel
+def grouped_by_unit(student: Index, unit: NDArray[np.int32]) -> Index:
+    """The rows that are in a unit, with each student's rows in each unit together, and otherwise in order."""
+    rows, n_rows = np.empty(unit.size, np.int64), 0
+    # Each of a student's rows is linked to their next in the same unit.
+    following = np.full(unit.size, -1)
+    latest = np.full(unit.max() + 1 if unit.size else 0, -1)
+    is_head = np.zeros(unit.size, np.bool_)
+    for row in range(unit.size):
+        if unit[row] != NO_UNIT:
+            before, latest[unit[row]] = latest[unit[row]], row
+            if before >= 0 and student[before] == student[row]:
+                following[before] = row
+            else:
+                is_head[row] = True
+    for head in np.flatnonzero(is_head):
+        row = int(head)
+        while row >= 0:
+            rows[n_rows], row = row, following[row]
+            n_rows += 1
+    return rows[:n_rows]
 
 
-def _one_row_per_response(of_skills: LinedUp, rows: Records, starts: Array) -> LinedUp:
-    """A response with several skills has the mean of their predictions, at the lowest of their opportunities."""
-    if starts.size == rows.size:
-        return of_skills
-    mean = np.add.reduceat(of_skills.p, starts) / np.diff(starts, append=rows.size)[:, None]
-    return replace(LinedUp.of(take(rows, starts), mean), opportunity=np.minimum.reduceat(rows["opportunity"], starts))
+class Blocks(NamedTuple):
+    """Each block is read twice: to send its predictions off to be ranked, and when their places come back."""
+
+    n_blocks: int
+    handles: Distributed[tuple[int, Any]]  # Each block's number, and what `read` takes.
+    read: Callable[[Any], LinedUp]
+
+
+def matching_blocks(engine: Engine, predictions: Predictions, plan: EvaluationPlan, unit_keys: Array) -> Blocks:
+    assert predictions.matching is not None
+    run, handles = predictions.run, list(enumerate(predictions.matching))
+
+    def read(files: tuple[StoredFile, ...]) -> LinedUp:
+        own = ["position", "p", "fallback"]
+        tables: list[pa.Table] = []
+        for model, file in zip(plan.models, files, strict=True):
+            columns = own if tables else plan.columns("opportunity", "fold", "correct", *own)
+            tables.append(run.read_block(file, columns + ["p_mastered"] * (model in plan.with_state)))
+        rows = tables[0]
+        if not all(table["position"].equals(rows["position"]) for table in tables):
+            raise RunFolderError(MISMATCH)
+        starts = run_starts(*(np.asarray(rows[name].combine_chunks().indices) for name in ("system", "student")))
+        states = [np.asarray(table["p_mastered"]) for table in tables if "p_mastered" in table.column_names]
+        return LinedUp(
+            student=np.cumsum(starts) - 1,
+            starts_response=starts | run_starts(np.asarray(rows["position"])),
+            units=np.stack(plan.unit_numbers(rows, 0, pd.Index(unit_keys))),
+            opportunity=np.array(rows["opportunity"], np.int32),
+            fold=np.array(rows["fold"], np.uint8),
+            correct=np.array(rows["correct"], np.uint8),
+            p=np.stack([np.asarray(table["p"]) for table in tables]),
+            p_mastered=np.array(states).reshape(len(states), len(rows)),
+            fallback=np.any([np.asarray(table["fallback"]) for table in tables], axis=0),
+        ).with_every_model()
+
+    return Blocks(len(handles), engine.spread(handles, len(handles)), read)

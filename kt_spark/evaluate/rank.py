@@ -1,116 +1,156 @@
 """Ranking predictions, which gives the exact value of every metric in every stratum.
 
-In: the rows of some buckets. Out: each row with its place among the rows that have the other answer, and each
-bucket's totals. The driver then adds the totals up. A bucket's p all lie above those of the bucket before, so a right
-answer outranks every wrong one in a lower bucket, and no task needs a whole stratum.
+In: the rows of some buckets. Out: each row's places among the rows that have the other answer, and each bucket's
+totals. The driver then adds the totals up. A bucket's p all lie above those of the bucket before, so a right answer
+outranks every wrong one in a lower bucket, and no task needs a whole stratum.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kt_core.jit.kernel import kernel
-from kt_core.ranges import parse_range
-from kt_spark.engine.exchange import Records, take
+from kt_core.grouping import Index, run_starts
+from kt_core.jit.kernel import inlined, kernel
+from kt_spark.engine.exchange import TO_DRIVER, Parcel, Records, join_records, take
 from kt_spark.evaluate.buckets import ROW, Buckets
 from kt_spark.evaluate.metrics import AUC, AUC_WITHIN_FOLD, BRIER, MEANS, N_METRICS, RMSE, mean_terms
+from kt_spark.evaluate.spans import Spans
 
 Array = NDArray[Any]
 
-# A row has two places: among all the rows with the other answer, and among those of its own fold.
+# In each of its ranges a row has two places: among all the rows with the other answer, and among those of its fold.
 POOLED, IN_FOLD = 0, 1
-
-
-def ranges_of_opportunities(ranges: Sequence[str]) -> Array:
-    """(opportunity, k): the ranges that each opportunity lies in, then -1. The last row serves all later ones."""
-    limits = [parse_range(label) for label in ranges]
-    last = int(max(end for pair in limits for end in pair if end < np.inf)) + 1
-    lists = [[r for r, (low, high) in enumerate(limits) if low <= n <= high] for n in range(last + 1)]
-    width = max(map(len, lists))
-    return np.array([found + [-1] * (width - len(found)) for found in lists], dtype=np.int64)
-
-
-def ranked_type(ranges_of: Array) -> np.dtype:
-    return np.dtype([("row", ROW), ("places", "u4", (ranges_of.shape[1], 2))])
+_BITS_OF_A_DOUBLE = 52
 
 
 def totals_type(n_ranges: int, n_folds: int) -> np.dtype:
-    return np.dtype([("bucket", "i8"), ("counts", "i4", (n_ranges, n_folds, 2)), ("sums", "f8", (n_ranges, N_METRICS))])
+    """The last fold of `counts` is all the folds together."""
+    counts, sums = ("counts", "i4", (n_ranges, n_folds + 1, 2)), ("sums", "f8", (n_ranges, N_METRICS))
+    return np.dtype([("bucket", "i8"), counts, sums])
 
 
-def rank(records: Records, ranges_of: Array, of_totals: np.dtype) -> tuple[Records, Records]:
-    """The rows with their places, and the totals of each bucket that they lie in."""
-    # Probabilities sort as their bits do. With the answer as last key, sums do not depend on arrival order.
-    order = np.argsort(records["p"].view(np.int64) * 2 + records["correct"])
-    bucket = (records["bucket"] - records["bucket"].min()).take(order)
-    order = order.take(np.argsort(bucket.astype(np.min_scalar_type(bucket.max())), kind="stable"))
-    ranked = np.zeros(records.size, ranked_type(ranges_of))
-    ranked["row"] = rows = take(records, order)
-    present = rows["bucket"][np.flatnonzero(np.diff(rows["bucket"], prepend=-1))]
-    totals = np.zeros(present.size, of_totals)
-    totals["bucket"] = present
-    _place_rows(rows, ranges_of, ranked["places"], totals["counts"], totals["sums"])
-    return ranked, totals
+def rank(
+    destination: int, parts: list[tuple[int, Array]], first_bucket: int, spans: Spans, of_totals: np.dtype
+) -> Iterator[Parcel]:
+    """The totals for the driver, and for each block the places of the rows that it sent, in the order it sent them."""
+    records = join_records((part for _, part in parts), ROW)
+    order = _by_bucket_and_p(records)
+    first_place = np.zeros(records.size + 1, np.int64)
+    np.cumsum(spans.n_ranges_of.take(records["span"]), out=first_place[1:])
+    rows, places = take(records, order), np.empty((first_place[-1], 2), np.uint32)
+    starts = np.flatnonzero(run_starts(rows["bucket"]))
+    totals = np.zeros(starts.size, of_totals)
+    totals["bucket"] = first_bucket + rows["bucket"][starts].astype(np.int64)
+    counts, sums = np.zeros(totals["counts"].shape, np.uint32), np.zeros(totals["sums"].shape)
+    _place_rows(rows, np.append(starts, rows.size), first_place.take(order), spans, places, counts, sums)
+    totals["counts"], totals["sums"] = counts // 2, sums
+    yield TO_DRIVER, totals.view(np.uint8)
+    ends = first_place[np.cumsum([part.size // ROW.itemsize for _, part in parts])]
+    for (block, _), own in zip(parts, np.split(places, ends[:-1]), strict=True):
+        yield block, (destination, own)
+
+
+def _by_bucket_and_p(records: Records) -> Index:
+    """NumPy sorts values five times as fast as it finds their order. So each row's number is sorted along with its
+    bucket and the leading bits of its p, in one integer, and only rows that those bits cannot part are sorted again."""
+    row_bits = records.size.bit_length()
+    keys = _keys(records, row_bits, min(63 - row_bits - int(records["bucket"].max()).bit_length(), _BITS_OF_A_DOUBLE))
+    keys.sort()
+    return _settled(keys, row_bits, records)
 
 
 @kernel
-def _place_rows(rows: Array, ranges_of: Array, places: Array, counts: Array, sums: Array) -> None:
+def _keys(records: Records, row_bits: int, p_bits: int) -> Index:
+    keys = np.empty(records.size, np.int64)
+    for row in range(records.size):
+        leading = np.int64(records[row].p * ((1 << p_bits) - 1))
+        keys[row] = (np.int64(records[row].bucket) << p_bits | leading) << row_bits | row
+    return keys
+
+
+@kernel
+def _settled(keys: Index, row_bits: int, records: Records) -> Index:
+    order, p = keys & ((1 << row_bits) - 1), np.empty(keys.size)
+    for t, row in enumerate(order):
+        p[t] = records[row].p
+    start, is_in_order = 0, True
+    for end in range(1, keys.size + 1):
+        if end < keys.size and keys[end] >> row_bits == keys[start] >> row_bits:
+            is_in_order &= p[end - 1] <= p[end]
+            continue
+        if not is_in_order:
+            order[start:end] = order[start:end][np.argsort(p[start:end], kind="mergesort")]
+        start, is_in_order = end, True
+    return order
+
+
+@kernel
+def _place_rows(
+    rows: Records, starts: Index, first_place: Index, spans: Spans, places: Array, counts: Array, sums: Array
+) -> None:
     """Place each row among the rows with the other answer, in its bucket and in each of its ranges.
 
-    rows      : sorted by bucket, then p
-    ranges_of : from `ranges_of_opportunities`
-    places    : out (row, k, POOLED or IN_FOLD): twice the other rows below it, with ties counting half
-    counts    : out (bucket, range, fold, answer)
-    sums      : out (bucket, range, metric): twice the concordant pairs for AUCs, and the sum for means
+    rows        : sorted by bucket, then p; the b-th bucket has rows[starts[b]:starts[b + 1]]
+    first_place : (row,): where its k places begin
+    places      : out (place, POOLED or IN_FOLD): twice the other rows below it, with ties counting half
+    counts      : out (bucket, range, fold, answer): twice the rows
+    sums        : out (bucket, range, metric): twice the concordant pairs for AUCs, and the sum for means
     """
-    pooled = np.zeros((counts.shape[1], 2), np.int64)
-    bucket, start = -1, 0
-    while start < rows.size:
-        if start == 0 or rows[start].bucket != rows[start - 1].bucket:
-            bucket += 1
-            pooled[:] = 0
-        end = start + 1
-        while end < rows.size and rows[end].p == rows[start].p and rows[end].bucket == rows[start].bucket:
-            end += 1
-        # The count before these ties are added, plus the count after, is twice the count with ties as half.
-        for sweep in range(3):
+    n_ranges_of, ranges_of, all_folds = spans.n_ranges_of, spans.ranges_of, counts.shape[2] - 1
+    terms_by_span = np.empty((n_ranges_of.size, len(MEANS)))
+    for b in range(starts.size - 1):
+        so_far, concordant = counts[b], np.zeros((spans.n_ranges, 2), np.int64)
+        terms_by_span[:] = 0
+        start = starts[b]
+        while start < starts[b + 1]:
+            end = start + 1
+            while end < starts[b + 1] and rows[end].p == rows[start].p:
+                end += 1
+            # Rows that tie are counted once before they are placed, and once after, so they count half.
+            are_ties = end - start > 1
+            if are_ties:
+                for t in range(start, end):
+                    _count(so_far, rows[t], n_ranges_of, ranges_of, 1)
             for t in range(start, end):
-                y, fold, opportunity = rows[t].correct, rows[t].fold, rows[t].opportunity
-                if sweep == 1:
-                    terms = mean_terms(rows[t].p, y)
-                    for k in range(ranges_of.shape[1]):
-                        r = ranges_of[opportunity, k]
-                        if r < 0:
-                            break
-                        pooled[r, y] += 1
-                        counts[bucket, r, fold, y] += 1
-                        for i in range(len(MEANS)):
-                            sums[bucket, r, MEANS[i]] += terms[i]
-                    continue
-                for k in range(ranges_of.shape[1]):
-                    r = ranges_of[opportunity, k]
-                    if r < 0:
-                        break
-                    everywhere, in_fold = pooled[r, 1 - y], counts[bucket, r, fold, 1 - y]
-                    places[t, k, POOLED] += everywhere
-                    places[t, k, IN_FOLD] += in_fold
-                    sums[bucket, r, AUC] += y * everywhere
-                    sums[bucket, r, AUC_WITHIN_FOLD] += y * in_fold
-        start = end
+                span, fold, y = rows[t].span, rows[t].twice_fold_plus_answer >> 1, rows[t].twice_fold_plus_answer & 1
+                for k in range(n_ranges_of[span]):
+                    r = ranges_of[span, k]
+                    pooled, in_fold = so_far[r, all_folds, 1 - y], so_far[r, fold, 1 - y]
+                    places[first_place[t] + k, POOLED], places[first_place[t] + k, IN_FOLD] = pooled, in_fold
+                    concordant[r, POOLED] += y * pooled
+                    concordant[r, IN_FOLD] += y * in_fold
+                terms = mean_terms(rows[t].p, y)
+                for i in range(len(MEANS)):
+                    terms_by_span[span, i] += terms[i]
+            for t in range(start, end):
+                _count(so_far, rows[t], n_ranges_of, ranges_of, 1 if are_ties else 2)
+            start = end
+        for r in range(spans.n_ranges):
+            sums[b, r, AUC], sums[b, r, AUC_WITHIN_FOLD] = concordant[r, POOLED], concordant[r, IN_FOLD]
+        for span in range(n_ranges_of.size):
+            for k in range(n_ranges_of[span]):
+                for i in range(len(MEANS)):
+                    sums[b, ranges_of[span, k], MEANS[i]] += terms_by_span[span, i]
+
+
+@inlined
+def _count(so_far: Array, row: Any, n_ranges_of: Index, ranges_of: Index, times: int) -> None:
+    fold, y = row.twice_fold_plus_answer >> 1, row.twice_fold_plus_answer & 1
+    for k in range(n_ranges_of[row.span]):
+        so_far[ranges_of[row.span, k], fold, y] += times
+        so_far[ranges_of[row.span, k], so_far.shape[1] - 1, y] += times
 
 
 class Ranking(NamedTuple):
     """What the totals of all buckets show. Stratum s is unit * n_ranges + range."""
 
-    ranges_of: Array
-    unit: Array  # (bucket,)
-    model: Array  # (bucket,)
-    below_index: Array  # (bucket,): its place in `below`.
-    below: Array  # (place, range, fold + 1, answer): responses in lower buckets. The last fold is all folds.
+    below_index: Index  # (bucket,): its place in `below`.
+    # (place, range, fold + 1, answer): responses in lower buckets, and half of those in its siblings.
+    below: Array
     counts: Array  # (stratum, fold + 1, answer)
     scale: Array  # (stratum, metric): one over the pairs or responses that the metric is a mean of; or 0.
     value: Array  # (stratum, model, metric); NaN where undefined.
@@ -121,29 +161,29 @@ class Ranking(NamedTuple):
         return self.counts[:, -1]
 
 
-def add_up(totals: Records, buckets: Buckets, ranges_of: Array) -> Ranking:
-    cell, first, n_models = buckets.cell, buckets.first_bucket[:-1], buckets.n_models
-    counts = np.zeros((cell.size, *totals["counts"].shape[1:]), np.int64)
-    sums = np.zeros((cell.size, *totals["sums"].shape[1:]))
-    counts[totals["bucket"]], sums[totals["bucket"]] = totals["counts"], totals["sums"]
-    counts = np.concatenate([counts, counts.sum(axis=2, keepdims=True)], axis=2)
+def add_up(reported: Records, buckets: Buckets) -> Ranking:
+    cell, first, n_models = buckets.cell, buckets.first_of_cell[:-1], buckets.n_models
+    totals = np.zeros(cell.size, reported.dtype)
+    totals[reported["bucket"]] = reported
+    counts, sums = totals["counts"], totals["sums"]
 
-    # The pairs of a right answer in one bucket with a wrong one in a lower bucket.
-    before = np.cumsum(counts, axis=0) - counts
-    upper = np.flatnonzero(np.arange(cell.size) != first[cell])
-    below = (before[upper] - before[first[cell[upper]]]).astype(np.float64)
-    across = 2 * counts[upper][..., 1] * below[..., 0]
-    sums[upper, :, AUC] += across[..., -1]
-    sums[upper, :, AUC_WITHIN_FOLD] += across[..., :-1].sum(axis=-1)
+    # The pairs of a right answer in one bucket with a wrong one in another.
+    cut = np.flatnonzero(np.diff(buckets.first_of_cell)[cell] > 1)
+    below = _below(counts[cut].astype(np.float64), cell[cut], buckets.highest[cut])
+    across = 2 * counts[cut][..., 1] * below[..., 0]
+    sums[cut, :, AUC] += across[..., -1]
+    sums[cut, :, AUC_WITHIN_FOLD] += across[..., :-1].sum(axis=-1)
     below_index = np.zeros(cell.size, np.int64)
-    below_index[upper] = 1 + np.arange(upper.size)
+    below_index[cut] = 1 + np.arange(cut.size)
 
     # From buckets to strata. Every model has the same counts.
     n_ranges = counts.shape[1]
     sums = np.add.reduceat(sums, first).reshape(-1, n_models, n_ranges, N_METRICS).swapaxes(1, 2)
     sums = sums.reshape(-1, n_models, N_METRICS)
     sums[..., [AUC, AUC_WITHIN_FOLD]] /= 2
-    counts = np.add.reduceat(counts, first)[::n_models].reshape(-1, *counts.shape[2:]).astype(np.float64)
+    of_first_model = cell % n_models == 0
+    starts = np.flatnonzero(run_starts(cell[of_first_model]))
+    counts = np.add.reduceat(counts[of_first_model].astype(np.float64), starts).reshape(-1, *counts.shape[2:])
     pairs, responses = counts.prod(axis=2), counts[:, -1].sum(axis=1)
     sizes = np.repeat(responses[:, None], N_METRICS, axis=1)
     sizes[:, AUC], sizes[:, AUC_WITHIN_FOLD] = pairs[:, -1], pairs[:, :-1].sum(axis=1)
@@ -151,12 +191,19 @@ def add_up(totals: Records, buckets: Buckets, ranges_of: Array) -> Ranking:
         value = sums / sizes[:, None]
     value[..., RMSE] = np.sqrt(value[..., BRIER])
     return Ranking(
-        ranges_of=ranges_of,
-        unit=cell // n_models,
-        model=cell % n_models,
         below_index=below_index,
         below=np.concatenate([np.zeros((1, *below.shape[1:])), below]),
         counts=counts,
         scale=np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0),
         value=value,
+    )
+
+
+def _below(counts: Array, cell: Index, highest: Array) -> Array:
+    """For buckets in order: the counts of the lower buckets of each one's cell, and half of those of its siblings."""
+    before = np.concatenate([np.zeros((1, *counts.shape[1:])), np.cumsum(counts, axis=0)])
+    family = np.cumsum(run_starts(cell, highest))
+    first_sibling, after_siblings = (np.searchsorted(family, family, side) for side in ("left", "right"))
+    return np.asarray(
+        (before[first_sibling] + before[after_siblings] - counts) / 2 - before[np.searchsorted(cell, cell)]
     )

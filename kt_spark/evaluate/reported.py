@@ -6,7 +6,7 @@ once the `Estimates` are made, a table of them with their intervals.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import combinations
 
@@ -21,6 +21,7 @@ from kt_spark.evaluate.units import GROUP, OVERALL, SKILL, UNIT
 SCOPE = ["system", "scope", "skill"]
 # Up to this many groups, every pair gets a gap. With more, each is set against the largest.
 _ALL_PAIRS_UP_TO = 10
+_ROWS_PER_PART = 2_000_000
 
 
 class Reported:
@@ -53,7 +54,7 @@ class Reported:
 
 def top_skills(units: pd.DataFrame, n: int) -> pd.DataFrame:
     """Each system's skills with most responses; among equals, the first by name."""
-    skills = units[units["kind"] == SKILL].sort_values(["predictions", "name"], ascending=[False, True])
+    skills = units[units["kind"] == SKILL].sort_values(["rows", "name"], ascending=[False, True])
     return skills.groupby("system").head(n)[["system", "name"]]
 
 
@@ -71,7 +72,7 @@ def scopes(strata: pd.DataFrame, top: pd.DataFrame) -> pd.DataFrame:
 
 def group_gaps(strata: pd.DataFrame, units: pd.DataFrame) -> pd.DataFrame:
     """The strata of each gap between groups, with `group`, `versus` and `sign`."""
-    groups = units[units["kind"].str.startswith(GROUP)].sort_values(["predictions", "name"], ascending=[False, True])
+    groups = units[units["kind"].str.startswith(GROUP)].sort_values(["rows", "name"], ascending=[False, True])
     pairs = []
     for (system, kind), names in groups.groupby(["system", "kind"])["name"]:
         every = combinations(names, 2) if len(names) <= _ALL_PAIRS_UP_TO else ((names.iloc[0], n) for n in names[1:])
@@ -87,13 +88,29 @@ def tabulate(
     models: Sequence[str],
     between_models: bool = False,
     is_contrast: bool = False,
-) -> pd.DataFrame:
-    """One row per labelled estimate that has responses, per model (or later model less earlier), per metric."""
+) -> Iterator[pd.DataFrame]:
+    """One row per labelled estimate that has responses, per model (or later model less earlier), per metric.
+
+    It comes in parts, since with many skills and many pairs of models it has tens of millions of rows.
+    """
     labels = labels[estimates.responses[labels["row"].to_numpy(np.int64)] > 0]
-    rows = labels["row"].to_numpy(np.int64)
     subjects: list[tuple[int, int | None]] = [(m, None) for m in range(len(models))]
     if between_models:
         subjects = [(m, baseline) for m in range(len(models)) for baseline in range(m)]
+    at_once = max(1, _ROWS_PER_PART // (1 + len(labels) * len(METRICS)))
+    for first in range(0, max(len(subjects), 1), at_once):
+        yield _tabulated(estimates, labels, models, subjects[first : first + at_once], between_models, is_contrast)
+
+
+def _tabulated(
+    estimates: Estimates,
+    labels: pd.DataFrame,
+    models: Sequence[str],
+    subjects: list[tuple[int, int | None]],
+    between_models: bool,
+    is_contrast: bool,
+) -> pd.DataFrame:
+    rows = labels["row"].to_numpy(np.int64)
     value, se = np.empty((2, len(subjects), rows.size, len(METRICS)))
     for i, (model, baseline) in enumerate(subjects):
         value[i], se[i] = estimates.of_model(rows, model, baseline)

@@ -8,6 +8,7 @@ In: lined-up rows, a block at a time. Out: each block's sums, which `conclude` t
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -15,12 +16,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from kt_core.grouping import run_starts
+from kt_core.jit.kernel import kernel
 from kt_core.keys import pair_key
 from kt_core.ranges import parse_range, single_opportunities
 from kt_core.settings import Evaluation
-from kt_spark.arrays import group_ids, is_first, run_starts, sorting
 from kt_spark.evaluate import intervals
-from kt_spark.evaluate.line_up import LinedUp
+from kt_spark.evaluate.line_up import LinedUp, grouped_by_unit
+from kt_spark.evaluate.units import EvaluationPlan
 
 Array = NDArray[Any]
 Tables = dict[str, pd.DataFrame]
@@ -44,64 +47,64 @@ _LABELS = {
 }
 
 
+@dataclass(frozen=True)
+class Sums:
+    """Those of some blocks."""
+
+    labels: dict[str, list[tuple[Any, ...]]]  # By table, those of each of its ratios.
+    ratios: dict[str, Array]  # By table: (system, ratio, one of _SUMS).
+    attrition: pd.DataFrame  # Students and fallbacks, indexed by a `pair_key` of skill and opportunity.
+
+    def __add__(self, other: Sums) -> Sums:
+        ratios = {name: sums + other.ratios[name] for name, sums in self.ratios.items()}
+        return Sums(self.labels, ratios, pd.concat([self.attrition, other.attrition]).groupby(level=0).sum())
+
+
 def summarise(
-    of_skills: LinedUp, of_responses: LinedUp, models: Sequence[str], with_state: Sequence[str], settings: Evaluation
-) -> Tables:
-    """One block's share of each table. `unit` is a skill's in attrition, and a whole system's in the others."""
-    history = of_responses.history
-    system = of_responses.system[is_first(history)]
+    of_skills: LinedUp, of_responses: LinedUp, plan: EvaluationPlan, systems: Array, settings: Evaluation
+) -> Sums:
+    """One block's share of each table. `systems` has the number of each system's unit."""
+    system = np.searchsorted(systems, of_responses.system[run_starts(of_responses.student)])
     ratios = {
-        "calibration": _calibration(of_responses, history, models, settings),
-        "gap_shares": _gap_shares(of_responses, history, models, settings),
-        "mastery": _mastery(of_skills, models, with_state, settings.mastery_thresholds),
+        "calibration": _calibration(of_responses, plan.models, settings),
+        "gap_shares": _gap_shares(of_responses, plan.models, settings),
+        "mastery": _mastery(of_skills, plan, settings.mastery_thresholds),
     }
-    skill = of_skills.skill
-    cell = group_ids(skill, of_skills.opportunity)
-    first = is_first(cell)
-    attrition = pd.DataFrame(
-        {
-            "unit": skill[first].astype(np.int64),
-            "opportunity": of_skills.opportunity[first].astype(np.int64),
-            "students": np.bincount(cell),
-            "fallback": np.bincount(cell, of_skills.fallback).astype(np.int64),
-        }
-    )
-    return {name: _sums_by_system(found, system, _LABELS[name]) for name, found in ratios.items()} | {
-        "attrition": attrition
-    }
+    labels: dict[str, list[tuple[Any, ...]]] = {name: [] for name in ratios}
+    sums = {}
+    for name, found in ratios.items():
+        by_ratio = []
+        for label, top, bottom, extra in found:
+            labels[name].append(label)
+            terms = (bottom != 0, top, bottom, top * top, top * bottom, bottom * bottom, extra)
+            by_ratio.append([np.bincount(system, term, systems.size) for term in terms])
+        sums[name] = np.reshape(by_ratio, (-1, len(_SUMS), systems.size)).transpose(2, 0, 1)
+    cell, keys = pd.factorize(pair_key(of_skills.skill, of_skills.opportunity), sort=True)
+    reached = {"students": np.bincount(cell), "fallback": np.bincount(cell[of_skills.fallback], minlength=keys.size)}
+    return Sums(labels, sums, pd.DataFrame(reached, keys))
 
 
-def _sums_by_system(ratios: Iterator[Ratio], system: Array, labels: list[str]) -> pd.DataFrame:
-    units, index = np.unique(system, return_inverse=True)
-    rows = []
-    for number, (label, top, bottom, extra) in enumerate(ratios):
-        terms = (bottom != 0, top, bottom, top * top, top * bottom, bottom * bottom, extra)
-        sums = np.array([np.bincount(index, term) for term in terms]).T
-        rows += [(unit, number, *label, *own) for unit, own in zip(units, sums, strict=True)]
-    return pd.DataFrame(rows, columns=["unit", "number", *labels, *_SUMS])
-
-
-def _per_student(history: Array, column: Array, width: int, weights: Array | None = None) -> Array:
+def _per_student(student: Array, column: Array, width: int, weights: Array | None = None) -> Array:
     """(column, student): the sum of the weights."""
-    n = history[-1] + 1
-    return np.bincount(column * n + history, weights, width * n).reshape(width, n).astype(np.float64)
+    n = student[-1] + 1
+    return np.bincount(column * n + student, weights, width * n).reshape(width, n).astype(np.float64)
 
 
-def _calibration(rows: LinedUp, history: Array, models: Sequence[str], settings: Evaluation) -> Iterator[Ratio]:
+def _calibration(rows: LinedUp, models: Sequence[str], settings: Evaluation) -> Iterator[Ratio]:
     for span in dict.fromkeys([settings.early, settings.late]):
         low, high = parse_range(span)
         inside = (low <= rows.opportunity) & (rows.opportunity <= high)
-        for model, p in zip(models, rows.p.T, strict=True):
+        for model, p in zip(models, rows.p, strict=True):
             bins = np.where(inside, np.minimum((p * _BINS).astype(np.int64), _BINS - 1), _BINS)
-            rights, counts, total = (_per_student(history, bins, _BINS + 1, by) for by in (rows.correct, None, p))
+            rights, counts, total = (_per_student(rows.student, bins, _BINS + 1, by) for by in (rows.correct, None, p))
             yield from (Ratio((model, span, k), rights[k], counts[k], total[k]) for k in range(_BINS))
 
 
-def _gap_shares(rows: LinedUp, history: Array, models: Sequence[str], settings: Evaluation) -> Iterator[Ratio]:
+def _gap_shares(rows: LinedUp, models: Sequence[str], settings: Evaluation) -> Iterator[Ratio]:
     last = int(max(single_opportunities(settings.ranges()), key=int, default=1))
     column = np.minimum(rows.opportunity, last + 1).astype(np.int64) - 1
-    counts = _per_student(history, column, last + 1)
-    errors = [_per_student(history, column, last + 1, (p - rows.correct) ** 2) for p in rows.p.T]
+    counts = _per_student(rows.student, column, last + 1)
+    errors = [_per_student(rows.student, column, last + 1, (p - rows.correct) ** 2) for p in rows.p]
     for baseline, model in combinations(range(len(models)), 2):
         gap = errors[model] - errors[baseline]
         total = gap.sum(axis=0)
@@ -110,36 +113,33 @@ def _gap_shares(rows: LinedUp, history: Array, models: Sequence[str], settings: 
             yield Ratio((models[model], models[baseline], label), gap[k], total, counts[k])
 
 
-def _mastery(
-    rows: LinedUp, models: Sequence[str], with_state: Sequence[str], thresholds: Sequence[float]
-) -> Iterator[Ratio]:
+def _mastery(rows: LinedUp, plan: EvaluationPlan, thresholds: Sequence[float]) -> Iterator[Ratio]:
     """A case is one student on one skill. Mastery is declared at the first prediction to reach the threshold.
 
     Only a case that is scored from its first response counts. Of one that began before `since`, it is not known
     whether mastery had been declared already.
     """
-    assert rows.p_mastered is not None
-    case = group_ids(pair_key(rows.history, rows.skill))
-    order = sorting(case)
-    order = order[(rows.opportunity[is_first(case)] == 1)[case[order]]]
-    starts = np.flatnonzero(run_starts(case[order]))
-    ends = np.append(starts, order.size)[1:]
-    student, rights = rows.history[order[starts]], np.append(0, np.cumsum(rows.correct[order], dtype=np.int64))
-    opportunity, ones, n_students = rows.opportunity[order], np.ones(starts.size), rows.history[-1] + 1
-    deciders = {(model, "p"): rows.p[order, m] for m, model in enumerate(models)}
-    deciders |= {(model, "p_mastered"): rows.p_mastered[order, models.index(model)] for model in with_state}
+    order = grouped_by_unit(rows.student, rows.skill)
+    bounds = np.append(np.flatnonzero(run_starts(rows.student[order], rows.skill[order])), order.size)
+    opportunity, rights = rows.opportunity[order], np.append(0, np.cumsum(rows.correct[order], dtype=np.int64))
+    is_whole = opportunity[bounds[:-1]] == 1
+    starts, ends = bounds[:-1][is_whole], bounds[1:][is_whole]
+    student, n_students, ones = rows.student[order[starts]], rows.student[-1] + 1, np.ones(starts.size)
+    models, with_state = plan.models, [model for model in plan.models if model in plan.with_state]
+    deciders = {(model, "p"): p[order] for model, p in zip(models, rows.p, strict=True)}
+    deciders |= {(model, "p_mastered"): p[order] for model, p in zip(with_state, rows.p_mastered, strict=True)}
+    first_case = np.searchsorted(student, np.arange(n_students + 1))
 
     def ratios(labels: tuple[Any, ...], measures: dict[str, tuple[Array, Array]]) -> Iterator[Ratio]:
         for metric, terms in measures.items():
-            top, bottom = (np.bincount(student, term, n_students) for term in terms)
+            top, bottom = (_sums_between(term.astype(np.float64, copy=False), first_case) for term in terms)
             yield Ratio((*labels, metric), top, bottom, bottom)
 
     for threshold in thresholds:
         # The row at which each case is declared mastered; or its end, if the student stopped first.
         at = {}
         for (model, basis), p in deciders.items():
-            reaching = np.append(np.flatnonzero(p >= threshold), order.size)
-            at[model, basis] = first = np.minimum(reaching[np.searchsorted(reaching, starts)], ends)
+            at[model, basis] = first = _first_reaching(p, threshold, starts, ends)
             declared = first < ends
             practice = opportunity[np.minimum(first, ends - 1)] - declared
             measures = {
@@ -163,25 +163,42 @@ def _mastery(
             yield from ratios((model, "p", baseline, threshold), measures)
 
 
-def conclude(blocks: Sequence[Tables], units: pd.DataFrame) -> Tables:
-    """The finished tables, from every block's share."""
+@kernel
+def _first_reaching(p: Array, threshold: float, starts: Array, ends: Array) -> Array:
+    first = starts.copy()
+    for case in range(first.size):
+        while first[case] < ends[case] and not p[first[case]] >= threshold:
+            first[case] += 1
+    return first
 
-    def total(name: str, keys: list[str]) -> pd.DataFrame:
-        table = pd.concat(block[name] for block in blocks).groupby(keys, as_index=False, dropna=False).sum()
-        return table.join(units[["system", "name"]], on="unit")
+
+@kernel
+def _sums_between(values: Array, bounds: Array) -> Array:
+    running = np.zeros(values.size + 1)
+    for i in range(values.size):
+        running[i + 1] = running[i] + values[i]  # They are whole numbers, so differences of these are exact.
+    return running[bounds[1:]] - running[bounds[:-1]]
+
+
+def conclude(sums: Sums, units: pd.DataFrame, systems: Array) -> Tables:
+    """The finished tables, from the sums of all blocks."""
 
     def ratios(name: str) -> pd.DataFrame:
-        return _with_intervals(total(name, ["unit", "number", *_LABELS[name]]), name)
+        labels = units.loc[systems, ["system"]].merge(pd.DataFrame(sums.labels[name], columns=_LABELS[name]), "cross")
+        table = labels.join(pd.DataFrame(sums.ratios[name].reshape(-1, len(_SUMS)), columns=_SUMS))
+        return _with_intervals(table, name)
 
     interval = ["value", "low", "high"]
-    attrition = total("attrition", ["unit", "opportunity"]).rename(columns={"name": "skill"})
+    skill, opportunity = np.divmod(sums.attrition.index.to_numpy(), 1 << 32)
+    attrition = units.loc[skill, ["system", "name"]].rename(columns={"name": "skill"}).reset_index(drop=True)
+    attrition = attrition.assign(opportunity=opportunity).join(sums.attrition.reset_index(drop=True))
     calibration = ratios("calibration").query("bottom > 0")
     calibration = calibration.assign(
         p=calibration["extra"] / calibration["bottom"], responses=calibration["bottom"].astype(int)
     )
     mastery = ratios("mastery")
     return {
-        "attrition": attrition[["system", "skill", "opportunity", "students", "fallback"]],
+        "attrition": attrition,
         "calibration": calibration[["system", *_LABELS["calibration"], "p", *interval, "responses", "students"]],
         "gap_shares": _clear_gaps(ratios("gap_shares"))[
             ["system", *_LABELS["gap_shares"], *interval, "share_of_responses", "brier_gap", "responses"]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from kt_core.grouping import group_ids, is_first
 from kt_core.hashing import Hashes, combine, hash_text
-from kt_core.manifest import StoredFile
+from kt_core.manifest import Manifest, StoredFile
 from kt_core.storage.run_folder import RunFolder
-from kt_spark.arrays import group_ids, is_first, mask
+from kt_spark.arrays import mask
 from kt_spark.engine.distributed import Distributed, Engine
 
 SKILL, OVERALL, COLD_START, GROUP = "skill", "overall", "cold_start", "group:"
@@ -27,7 +28,7 @@ COLD_STARTS = NEW_STUDENT, UNSEEN_ITEM = "new_student", "unseen_item"
 UNIT = ["side", "system", "kind", "name"]
 NO_UNIT = -1
 
-_ROWS_PER_TASK = 4_000_000
+_ROWS_PER_TASK = 16_000_000
 
 
 class Predictions(NamedTuple):
@@ -35,22 +36,31 @@ class Predictions(NamedTuple):
 
     run: RunFolder
     files: list[StoredFile]
+    # If the models' files match row for row: for each file of responses, the file of each model.
+    matching: list[tuple[StoredFile, ...]] | None = None
+
+    @classmethod
+    def of(cls, run: RunFolder, manifest: Manifest, models: Sequence[str]) -> Predictions:
+        fits = [manifest.fits[name] for name in models]
+        do_match = all(fit.layout is not None and fit.layout == fits[0].layout for fit in fits)
+        matching = list(zip(*(fit.predictions() for fit in fits), strict=True)) if do_match else None
+        return cls(run, manifest.predictions(list(models)), matching)
 
 
-class RowGroup(NamedTuple):
+class SideFile(NamedTuple):
     side: int
     run: RunFolder
     file: StoredFile
-    number: int
 
 
 class Membership(NamedTuple):
     """Which unit of one kind each row of a table is in."""
 
     kind: str
-    names: pa.Array  # Of each row's unit; null if it is in none.
-    rows: NDArray[np.int64]  # Those that are in one.
-    keys: Hashes  # For each of those, a hash that stands for its unit.
+    of_row: NDArray[Any]  # An index into the three that follow.
+    systems: pa.Array
+    names: pa.Array  # Null for the entry of the rows that are in no unit.
+    keys: Hashes  # A hash that stands for the unit.
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,7 @@ class EvaluationPlan:
     groups: Sequence[str] = ()
     # None leaves out the other kinds of cold start.
     new_student_responses: int | None = None
+    with_state: Sequence[str] = ()  # The models whose P(mastered) is wanted.
 
     @property
     def n_other_kinds(self) -> int:
@@ -68,86 +79,100 @@ class EvaluationPlan:
         n_cold_starts = 0 if self.new_student_responses is None else len(COLD_STARTS)
         return n_cold_starts + len(self.groups)
 
-    def read(self, part: RowGroup, *more: str) -> pa.Table:
-        """The rows of these models, with text as dictionaries and `model` as an index."""
-        columns = list(dict.fromkeys(["system", "model", "skill", "p", "position", "item_seen", *self.groups, *more]))
-        text = [name for name in ("system", "model", "skill", "student", *self.groups) if name in columns]
-        with part.run.open_parquet(part.file, read_dictionary=text) as file:
-            table = file.read_row_group(part.number, columns, use_threads=False).combine_chunks()
-        model = pc.index_in(table["model"], pa.array(self.models))
-        table = table.set_column(1, "model", model)
-        return table.filter(model.is_valid()) if model.null_count else table
+    def columns(self, *more: str) -> list[str]:
+        """Those that say which units a row is in, and these."""
+        return list(dict.fromkeys(["system", "student", "skill", "position", "item_seen", *self.groups, *more]))
+
+    def read(self, source: SideFile, *more: str) -> Iterator[pa.Table]:
+        """The rows of these models, a row group at a time, with `model` as an index."""
+        for table in source.run.read_groups(source.file, self.columns("model", "p", *more)):
+            names = table["model"].combine_chunks()
+            model = pc.index_in(names.dictionary, pa.array(self.models)).take(names.indices)
+            table = table.drop_columns("model").append_column("model", model)
+            yield table.filter(model.is_valid()) if model.null_count else table
 
     def memberships(self, table: pa.Table, side: int) -> Iterator[Membership]:
         """One for each kind of unit: first the skills, then whole systems, then the others."""
-        system = hash_text(table["system"], side)
-        for number, (kind, names) in enumerate(self._names_of_units(table)):
-            rows = np.flatnonzero(np.asarray(names.is_valid()))
-            yield Membership(kind, names, rows, combine(system[rows], hash_text(names, number)[rows]))
+        system = table["system"].combine_chunks()
+        for number, (kind, code, names) in enumerate(self._names_of_units(table)):
+            names = pa.concat_arrays([pa.nulls(1, pa.string()), names])
+            if len(system.dictionary) == 1:
+                systems = pa.repeat(system.dictionary[0], len(names))
+            else:
+                pair = group_ids(np.asarray(system.indices), code)
+                first = np.flatnonzero(is_first(pair))
+                code, systems, names = pair, system.take(first).dictionary_decode(), names.take(code[first])
+            # A name may be empty, and null is hashed as if it were.
+            keys = combine(hash_text(systems, side), hash_text(names, number), np.asarray(names.is_valid()))
+            yield Membership(kind, code, systems, names, keys)
 
-    def _names_of_units(self, table: pa.Table) -> Iterator[tuple[str, pa.Array | pa.ChunkedArray]]:
-        def one_unit(name: str, inside: NDArray[np.bool_]) -> pa.Array:
-            return pa.DictionaryArray.from_arrays(pa.array(np.zeros(inside.size, np.int8), mask=~inside), [name])
+    def unit_numbers(self, table: pa.Table, side: int, unit_keys: pd.Index) -> list[NDArray[np.int32]]:
+        """For each kind, each row's place among `unit_keys`, or NO_UNIT."""
+        return [unit_keys.get_indexer(one.keys).astype(np.int32)[one.of_row] for one in self.memberships(table, side)]
 
-        yield SKILL, table["skill"]
-        yield OVERALL, one_unit("", np.ones(len(table), np.bool_))
+    def _names_of_units(self, table: pa.Table) -> Iterator[tuple[str, NDArray[Any], pa.Array]]:
+        """Each kind, the number of each row's name, counted from 1 with 0 for none, and the names."""
+
+        def of_column(name: str) -> tuple[NDArray[Any], pa.Array]:
+            column = table[name].combine_chunks()
+            return np.asarray(column.indices.fill_null(-1)) + 1, column.dictionary
+
+        yield SKILL, *of_column("skill")
+        yield OVERALL, np.ones(len(table), np.int8), pa.array([""])
         if self.new_student_responses is not None:
-            yield COLD_START, one_unit(NEW_STUDENT, np.asarray(table["position"]) <= self.new_student_responses)
-            yield COLD_START, one_unit(UNSEEN_ITEM, mask(pc.invert(table["item_seen"])))
+            is_new = np.asarray(table["position"]) <= self.new_student_responses
+            yield COLD_START, is_new.view(np.int8), pa.array([NEW_STUDENT])
+            yield COLD_START, mask(pc.invert(table["item_seen"])).view(np.int8), pa.array([UNSEEN_ITEM])
         for group in self.groups:
-            yield GROUP + group, table[group]
+            yield GROUP + group, *of_column(group)
 
 
-def row_groups_of(engine: Engine, sides: Sequence[Predictions]) -> Distributed[list[RowGroup]]:
-    """The row groups of each side's `predictions`."""
-    row_groups, costs = [], []
-    for side, (run, files) in enumerate(sides):
-        for file in files:
-            with run.open_parquet(file) as opened:
-                metadata = opened.metadata
-            for group in range(metadata.num_row_groups):
-                row_groups.append(RowGroup(side, run, file, group))
-                costs.append(metadata.row_group(group).num_rows)
-    return engine.balanced_bundles(row_groups, costs, _ROWS_PER_TASK)
+def files_of(engine: Engine, sides: Sequence[Predictions]) -> Distributed[list[SideFile]]:
+    files = [SideFile(side, own.run, file) for side, own in enumerate(sides) for file in own.files]
+    return engine.balanced_bundles(files, [one.file.rows or 0 for one in files], _ROWS_PER_TASK)
 
 
-def survey(
-    row_groups: Distributed[list[RowGroup]], plan: EvaluationPlan, sample_share: float
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The units (UNIT, key, and predictions in all) in a fixed order, and a sample of (key, model, p)."""
-
-    def count_and_sample(bundle: list[RowGroup]) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-        units, samples = [], []
-        for part in bundle:
-            table = plan.read(part)
-            p, model = np.asarray(table["p"]), np.asarray(table["model"])
-            is_sampled = np.random.default_rng(part.number).random(len(table)) < sample_share
-            for kind, names, rows, keys in plan.memberships(table, part.side):
-                unit = group_ids(keys)
-                first, sampled = is_first(unit), is_sampled[rows]
-                labels = {"system": table["system"].take(rows[first]), "name": names.take(rows[first])}
-                found = {name: column.to_pylist() for name, column in labels.items()}
-                units.append(
-                    pd.DataFrame(
-                        {
-                            "side": part.side,
-                            "kind": kind,
-                            **found,
-                            "key": keys[first],
-                            "predictions": np.bincount(unit),
-                        }
-                    )
-                )
-                samples.append(
-                    pd.DataFrame({"key": keys[sampled], "model": model[rows[sampled]], "p": p[rows[sampled]]})
-                )
-        if units:
-            yield _summed(units), pd.concat(samples).dropna()
-
-    found = row_groups.flat_map(count_and_sample).collect()
-    return _summed([units for units, _ in found]), pd.concat(sample for _, sample in found)
+class Survey(NamedTuple):
+    # UNIT, key and `rows` for each model, in a fixed order. For a group, `students` is at least how many it has.
+    units: pd.DataFrame
+    sample: pd.DataFrame  # Of key, model and p.
+    n_predictions: int
+    n_folds: int
 
 
-def _summed(units: list[pd.DataFrame]) -> pd.DataFrame:
-    whole = pd.concat([part for part in units if len(part)] or units[:1])
-    return whole.groupby([*UNIT, "key"], as_index=False)["predictions"].sum()
+def survey(files: Distributed[list[SideFile]], plan: EvaluationPlan, sample_share: float) -> Survey:
+    def of_bundle(bundle: list[SideFile]) -> Iterator[Survey]:
+        rng = np.random.default_rng(len(bundle))
+        parts = [
+            _survey_of(table, source.side, plan, rng.choice(len(table), rng.binomial(len(table), min(sample_share, 1))))
+            for source in bundle
+            for table in plan.read(source, "fold")
+            if len(table)
+        ]
+        if parts:
+            yield _joined(parts)
+
+    return _joined(files.flat_map(of_bundle).collect())
+
+
+def _survey_of(table: pa.Table, side: int, plan: EvaluationPlan, sampled: NDArray[np.int64]) -> Survey:
+    # Every model has the same rows, so those of the first are the ones to count.
+    is_counted = np.asarray(table["model"]) == 0
+    counted, units = table if is_counted.all() else table.filter(is_counted), []
+    for kind, of_row, systems, names, keys in plan.memberships(counted, side):
+        rows = students = np.bincount(of_row, minlength=keys.size)
+        if kind.startswith(GROUP):
+            is_new = is_first(group_ids(of_row, np.asarray(counted["student"].combine_chunks().indices)))
+            students = np.bincount(of_row[is_new], minlength=keys.size)
+        found = pa.table({"system": systems, "name": names, "key": keys, "rows": rows, "students": students})
+        units.append(found.filter(mask(names.is_valid()) & (rows > 0)).to_pandas().assign(side=side, kind=kind))
+    sample = table.take(sampled)
+    values = {name: np.asarray(sample[name]) for name in ("model", "p")}
+    samples = (pd.DataFrame({"key": one.keys[one.of_row], **values}) for one in plan.memberships(sample, side))
+    return Survey(pd.concat(units), pd.concat(samples).dropna(), len(table), pc.max(table["fold"]).as_py() + 1)
+
+
+def _joined(parts: list[Survey]) -> Survey:
+    units = pd.concat(part.units for part in parts).groupby([*UNIT, "key"], as_index=False).sum()
+    sample = pd.concat(part.sample for part in parts)
+    return Survey(units, sample, sum(part.n_predictions for part in parts), max(part.n_folds for part in parts))

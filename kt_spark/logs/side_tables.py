@@ -6,8 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kt_core.errors import InputError
+from kt_core.grouping import group_ids, is_first
 from kt_core.hashing import combine, hash_text
-from kt_spark.arrays import Columns, columns_of, group_ids, is_first, mask, where
+from kt_spark.arrays import Columns, columns_of, mask, where
 from kt_spark.logs.decode import Decoder, Piece
 from kt_spark.logs.files.container import LIST_SEPARATOR
 from kt_spark.logs.files.listing import LogFile

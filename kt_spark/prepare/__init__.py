@@ -9,7 +9,7 @@
     4. find_copies            find answers that an export wrote more than once
     5. number_opportunities   drop retries and copies, and number what is left
     6. draw_samples           choose each fold's training students
-    7. write                  write the responses, and any rows that were set aside
+    7. write                  write the responses, the `training_files`, and any rows that were set aside
 
 Each task also gathers `evidence/` about the log, and takes a `census` of its responses, students and items. From all
 of that the driver makes its `decisions`, works out the `folds`, and raises any `objections` before step 6.

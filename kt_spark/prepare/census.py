@@ -10,10 +10,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kt_core.grouping import group_ids, is_first
 from kt_core.hashing import hash_text
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY, STUDENTS
 from kt_core.training_sample import key_of
-from kt_spark.arrays import group_ids, is_first, plain
+from kt_spark.arrays import plain
 from kt_spark.logs.values.ids import loose_form
 
 CENSUS_CELL = ["system", "skill", "fold", "opportunity"]

@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from kt_core.grouping import Mask
 from kt_core.hashing import Hashes, hash_text
-from kt_spark.arrays import Columns, Mask, is_one_of, mask, numbers, per_value, where
+from kt_spark.arrays import Columns, is_one_of, mask, numbers, per_value, where
 from kt_spark.logs.files.headers import bare
 from kt_spark.logs.source import Reader
 from kt_spark.logs.values.dates import Clue

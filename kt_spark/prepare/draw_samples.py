@@ -23,11 +23,12 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from kt_core.grouping import Index, group_ids, is_first
 from kt_core.hashing import hash_text
 from kt_core.manifest import SystemFacts
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
 from kt_core.training_sample import TrainingSample, key_of, united
-from kt_spark.arrays import Index, group_ids, index_of, is_first
+from kt_spark.arrays import index_of
 from kt_spark.engine.distributed import Distributed
 
 STUDENTS_PER_SKILL = 100

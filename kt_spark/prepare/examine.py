@@ -41,6 +41,7 @@ from kt_spark.prepare.number_opportunities import Block, number_block
 from kt_spark.study import Study
 
 ROWS_PER_BLOCK = 1_000_000
+_ROWS_PER_PARCEL, _MOST_ROWS_WAITING = 5_000, 2_000_000
 _LONG_HISTORY = 2000  # Rows to allow for each student, when only some students are wanted.
 
 
@@ -210,14 +211,27 @@ def _shuffle(engine: Engine, system: str, source: Source, study: Study) -> _Shuf
 
     def send(batches: Iterator[pa.RecordBatch]) -> Iterator[Parcel]:
         tally = Tally(page_ends=rules.reader.decoder.page_ends)
-        for log in rules.reader.derived(batches):
-            rows = rules.apply(log, tally)
-            tally.systems.update(pc.unique(rows.system).to_pylist())
-            yield from split_table(rows.to_table(), np.asarray(rows.student_hash) % np.uint64(destinations))
+        checked = (rules.apply(log, tally).to_table() for log in rules.reader.derived(batches))
+        # With many destinations, one batch would be cut into parcels that cost more than their rows.
+        for rows in _gathered(checked, _ROWS_PER_PARCEL * destinations):
+            tally.systems.update(pc.unique(rows["system"]).to_pylist())
+            yield from split_table(rows, np.asarray(rows["student_hash"]) % np.uint64(destinations))
         yield TO_DRIVER, tally
 
     exchange = Exchange(source.scan(engine, send), destinations)
     return _Shuffled(source, exchange, Tally.of(exchange.reports()))
+
+
+def _gathered(tables: Iterator[pa.Table], n_rows: int) -> Iterator[pa.Table]:
+    """The tables, joined until each has that many rows, or as many as a task may hold."""
+    waiting: list[pa.Table] = []
+    for table in tables:
+        waiting.append(table)
+        if sum(map(len, waiting)) >= min(n_rows, _MOST_ROWS_WAITING):
+            yield pa.concat_tables(waiting)
+            waiting = []
+    if waiting:
+        yield pa.concat_tables(waiting)
 
 
 def _settled(rows: _Shuffled, name: str, study: Study) -> Source | None:
@@ -240,7 +254,7 @@ def _settled(rows: _Shuffled, name: str, study: Study) -> Source | None:
 def _make_blocks(rows: _Shuffled, study: Study, decisions: Decisions) -> _Pass:
     """Spark keeps the blocks on its disks, since the passes that follow all start from them."""
     reader = rows.source.reader
-    blocks = rows.exchange.map(lambda _, parts: [number_block(join_tables(parts), reader, study, decisions)])
+    blocks = rows.exchange.map(lambda _, parts: [number_block(join_tables(parts), reader, study, decisions)]).kept()
 
     def describe(block: Block) -> tuple[_Summary, pa.Table]:
         rows = block.responses
@@ -248,7 +262,7 @@ def _make_blocks(rows: _Shuffled, study: Study, decisions: Decisions) -> _Pass:
             rows
         )
 
-    summaries_and_outlines = blocks.kept().map(describe).kept()
+    summaries_and_outlines = blocks.map(describe).kept()
     summaries = summaries_and_outlines.map(itemgetter(0)).collect()
     return _Pass(
         decisions, blocks, summaries_and_outlines, summaries, Tally.of([rows.tally, *(one.tally for one in summaries)])

@@ -14,7 +14,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_spark.arrays import Mask, codes, places, run_starts
+from kt_core.grouping import Mask, places, run_starts
+from kt_spark.arrays import codes
 from kt_spark.prepare.evidence.account import Account
 from kt_spark.prepare.merge_responses import Responses
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kt_core.settings import MAX_FOLDS
 from kt_spark.prepare.evidence.account import Account
 from kt_spark.study import Study
 
-MAX_FOLDS = 50
 _TRAINING = ("train", "training")
 _VALIDATION = ("valid", "validation", "val", "dev")
 

@@ -11,21 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_spark.arrays import (
-    Columns,
-    Index,
-    Mask,
-    codes,
-    group_ids,
-    is_first,
-    is_whole_range,
-    mask,
-    ranks,
-    run_starts,
-    sorting,
-    sorting_within,
-    where,
-)
+from kt_core.grouping import Index, Mask, group_ids, is_first, is_whole_range, run_starts, sorting, sorting_within
+from kt_spark.arrays import Columns, codes, mask, ranks, where
 from kt_spark.logs.source import Reader
 from kt_spark.prepare.check_rows import count_bad
 from kt_spark.prepare.evidence.tally import Tally, by_system

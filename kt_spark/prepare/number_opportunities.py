@@ -14,22 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from kt_core.grouping import Mask, group_ids, is_first, places, run_starts, sorting, sorting_within
 from kt_core.hashing import combine, hash_text
 from kt_core.schemas import QUARANTINE
-from kt_spark.arrays import (
-    Mask,
-    codes,
-    contains,
-    group_ids,
-    is_first,
-    mask,
-    places,
-    ranks,
-    run_starts,
-    sorting,
-    sorting_within,
-    where,
-)
+from kt_spark.arrays import codes, contains, mask, ranks, where
 from kt_spark.logs.source import Reader
 from kt_spark.prepare import find_copies
 from kt_spark.prepare.decisions import Decisions
@@ -168,16 +156,16 @@ def _count_kept(kept: Responses, scored: Mask, study: Study, tally: Tally) -> No
 
 
 def _numbered(kept: Responses, scored: Mask, study: Study) -> pa.Table:
-    """One row for each response and skill, sorted by system and skill so that a task can skip others' skills."""
+    """One row for each response and skill: each student's together, in order of position and then of skill."""
     rows = kept.rows
     # As dictionaries these are small and quick to hash, for the passes that follow.
     systems, skills = rows.system.dictionary_encode(), kept.skill.dictionary_encode()
     skill_rank = ranks(skills)
-    order = sorting_within(skill_rank)
-    order = order[sorting_within(ranks(systems)[kept.owner[order]])]
-    response = kept.owner[order]
+    order = sorting_within(kept.owner, skill_rank)
+    response, skill_rank = kept.owner[order], skill_rank[order]
     position = 1 + places(run_starts(kept.student))
-    opportunity = 1 + places(run_starts(skill_rank[order], kept.student[response]))
+    by_skill, opportunity = sorting_within(skill_rank), np.empty(order.size, np.int32)
+    opportunity[by_skill] = 1 + places(run_starts(skill_rank[by_skill], kept.student[response[by_skill]]))
     return pa.table(
         {
             "system": systems.take(response),
@@ -187,7 +175,7 @@ def _numbered(kept: Responses, scored: Mask, study: Study) -> pa.Table:
             "timestamp": rows.time.take(response).cast(pa.timestamp("us", "UTC")),
             "item": rows.item.dictionary_encode().take(response),
             "skill": skills.take(order),
-            "opportunity": opportunity.astype(np.int32),
+            "opportunity": opportunity,
             "correct": rows.correct.take(response).cast(pa.int32()),
             "fold": rows.fold.dictionary_encode().take(response),
             "scored": scored[response],

@@ -11,18 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_spark.arrays import (
-    Index,
-    Mask,
-    codes,
-    group_ids,
-    mask,
-    ranks,
-    run_starts,
-    sorting,
-    sorting_within,
-    where,
-)
+from kt_core.grouping import Index, Mask, group_ids, run_starts, sorting, sorting_within
+from kt_spark.arrays import codes, mask, ranks, where
 from kt_spark.logs.source import Reader
 from kt_spark.prepare.decisions import Decisions
 from kt_spark.prepare.evidence.tally import Tally, by_system

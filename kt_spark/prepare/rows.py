@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields
 import numpy as np
 import pyarrow as pa
 
-from kt_spark.arrays import Columns, Index, Mask, columns_of, is_whole_range
+from kt_core.grouping import Index, Mask, is_whole_range
+from kt_spark.arrays import Columns, columns_of
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""The last step of prepare: numbered blocks in, the files of `responses/` and `quarantine/` out."""
+"""The last step of prepare: numbered blocks in, the files of `responses/`, `training/` and `quarantine/` out."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -17,9 +18,11 @@ from kt_core.storage.workspace import Workspace
 from kt_core.training_sample import TrainingSample, key_of
 from kt_spark.arrays import columns_of
 from kt_spark.engine.distributed import Distributed
+from kt_spark.engine.exchange import TO_DRIVER, Exchange, Parcel
 from kt_spark.prepare.draw_samples import Sampler
 from kt_spark.prepare.evidence.account import BAD_ROW
 from kt_spark.prepare.examine import Examined
+from kt_spark.prepare.training_files import Shelves, TrainingFile, write_training_file
 
 
 def write_responses(
@@ -28,13 +31,14 @@ def write_responses(
     samples: Sequence[TrainingSample],
     workspace: Workspace,
     name: str,
-) -> list[StoredFile]:
-    """`sampler` is None if nothing will be fitted. A skill or item was seen if all of `samples` have met it.
+) -> tuple[list[StoredFile], list[TrainingFile]]:
+    """`sampler` is None if nothing will be fitted; otherwise its own is the last of `samples`.
 
-    `name` goes into the name of each file.
+    A skill or item was seen if all of `samples` have met it. `name` goes into the name of each file.
     """
     items = [sample.items[["key", "folds"]] for sample in samples]
     skills = [sample.skills[["key", "folds"]] for sample in samples]
+    shelves = Shelves.of(samples[-1]) if sampler else None
 
     def marked(responses: pa.Table) -> pa.Table:
         has_no_item = np.asarray(responses["item"].is_null())
@@ -46,10 +50,18 @@ def write_responses(
         }
         return with_extra_columns(RESPONSES, columns_of(responses) | about_the_sample)
 
-    def write(number: int, tables: Iterable[pa.Table]) -> list[StoredFile]:
-        return workspace.write_student_rows(f"{paths.RESPONSES}/part-{number:05}.{name}.parquet", map(marked, tables))
+    def write(number: int, tables: Iterable[pa.Table]) -> Iterator[Parcel]:
+        for responses in map(marked, tables):  # A task has one block at most.
+            path = f"{paths.RESPONSES}/part-{number:05}.{name}.parquet"
+            yield from ((TO_DRIVER, file) for file in workspace.write_student_rows(path, responses))
+            if shelves is not None:
+                yield from shelves.send(responses)
 
-    return blocks.map_tasks(write).collect()
+    exchange = Exchange(blocks.map_tasks(write), shelves.n_files if shelves else 0)
+    written = sorted(exchange.reports(), key=lambda file: file.path)
+    if shelves is None:
+        return written, []
+    return written, exchange.map(partial(write_training_file, workspace, name)).collect()
 
 
 def _seen(responses: pa.Table, column: str, samples: list[pd.DataFrame]) -> NDArray[np.bool_]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kt_core.jit.kernel import kernel
-from kt_ray.models.base import Model, Prediction, Weights
+from kt_ray.models.base import Model, Prediction, Weights, by_history, takes_weights_by_history
 from kt_ray.models.histories import Histories
 
 Limits = tuple[float, float]
@@ -57,20 +57,17 @@ class BKT(Model):
             del weights["forget"]
         return weights
 
+    @takes_weights_by_history
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        values = [float(weights.get(name, 0.0)) for name in PARAMETERS]
-        return Prediction(*_trace(data.correct, data.offsets, *values))
+        values = np.column_stack([by_history(weights.get(name, 0.0), data) for name in PARAMETERS])
+        return Prediction(*_trace(data.correct, data.offsets, values))
 
 
 @kernel
 def _trace(
     correct: NDArray[np.int8],
     offsets: NDArray[np.int64],
-    prior: float,
-    learn: float,
-    guess: float,
-    slip: float,
-    forget: float,
+    parameters: NDArray[np.float64],
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """P(correct) and P(mastered) before each answer is seen. With u = P(not mastered), first 1 - prior:
 
@@ -82,6 +79,7 @@ def _trace(
     p = np.empty(correct.size)
     mastered = np.empty(correct.size)
     for s in range(offsets.size - 1):
+        prior, learn, guess, slip, forget = parameters[s]
         u = 1 - prior
         for t in range(offsets[s], offsets[s + 1]):
             mastered[t] = 1 - u

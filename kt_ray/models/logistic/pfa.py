@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kt_core.jit.kernel import kernel
 from kt_core.jit.linear import solve_in_place
-from kt_ray.models.base import Model, Prediction, Weights, require_positive
+from kt_ray.models.base import Model, Prediction, Weights, by_history, require_positive, takes_weights_by_history
 from kt_ray.models.histories import Histories
 
 Floats = NDArray[np.float64]
@@ -47,20 +47,21 @@ class PFA(Model):
             ).x
         return {name: np.array(value) for name, value in zip(PARAMETERS, best, strict=True)}
 
+    @takes_weights_by_history
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        return Prediction(_trace(data.correct, data.offsets, *(float(weights[name]) for name in PARAMETERS)))
+        return Prediction(_trace(data.correct, data.offsets, *(by_history(weights[name], data) for name in PARAMETERS)))
 
 
 @kernel
 def _trace(
-    correct: NDArray[np.int8], offsets: NDArray[np.int64], easiness: float, success: float, failure: float
+    correct: NDArray[np.int8], offsets: NDArray[np.int64], easiness: Floats, success: Floats, failure: Floats
 ) -> Floats:
     p = np.empty(correct.size)
     for s in range(offsets.size - 1):
         rights = 0
         for t in range(offsets[s], offsets[s + 1]):
             wrongs = t - offsets[s] - rights
-            p[t] = 1 / (1 + np.exp(-(easiness + success * rights + failure * wrongs)))
+            p[t] = 1 / (1 + np.exp(-(easiness[s] + success[s] * rights + failure[s] * wrongs)))
             rights += correct[t]
     return p
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kt_ray.models.base import Prediction, Weights
+from kt_ray.models.base import Model, Prediction, Weights
 from kt_ray.models.histories import Histories
 from kt_ray.models.neural.recipe import Recipe
+from kt_ray.models.shards import Shards
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,27 @@ class NeuralModel(Recipe):
     """PyTorch is imported only to fit or predict, so that checking settings stays quick."""
 
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
+        return self.fit_to_shards([train], rng)
+
+    def fit_to_shards(self, shards: Shards | list[Histories], rng: np.random.Generator) -> Weights:
         from kt_ray.models.neural import training
 
-        return training.fit(self, train, rng)
+        return training.fit(self, shards, rng)
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
         from kt_ray.models.neural import training
 
-        return Prediction(training.predict(self, weights, data))
+        seen, rows = self.as_seen(data)
+        p = np.empty(data.n_rows)
+        p[rows] = training.predict(self, weights, seen)
+        return Prediction(p)
+
+    @property
+    def predicts_on_gpu(self) -> bool:
+        """A file of responses takes a core a few seconds, which is what it takes to start a process on a GPU."""
+        return False
+
+
+def learns_from_shards(model: Model) -> bool:
+    """A subclass with a `fit` of its own expects all its training students at once."""
+    return type(model).fit is NeuralModel.fit

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kt_ray.models.base import Prediction, Weights, require_positive
+from kt_ray.models.base import require_positive
 from kt_ray.models.histories import Histories
 from kt_ray.models.neural.base import NeuralModel
 
@@ -41,11 +42,5 @@ class DKVMN(NeuralModel):
             items=self.items,
         )
 
-    def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
-        return super().fit(train.by_skill()[0] if self.skills_apart else train, rng)
-
-    def predict(self, weights: Weights, data: Histories) -> Prediction:
-        if not self.skills_apart:
-            return super().predict(weights, data)
-        apart, rows = data.by_skill()
-        return Prediction(super().predict(weights, apart).p[np.argsort(rows)])
+    def as_seen(self, data: Histories) -> tuple[Histories, NDArray[np.int64]]:
+        return data.by_skill() if self.skills_apart else super().as_seen(data)

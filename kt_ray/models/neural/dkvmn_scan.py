@@ -10,6 +10,10 @@ their state stays in the nearest cache. The backward pass recomputes the memory 
 
 from __future__ import annotations
 
+import os
+import shutil
+import sysconfig
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -41,8 +45,16 @@ def scan(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tenso
     return reads[:, :width] if spare else reads
 
 
+@cache
+def can_use_triton() -> bool:
+    """PyTorch brings Triton on Linux only, and Triton builds a launcher for each kernel with the node's C compiler."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    has_headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+    return find_spec("triton") is not None and has_headers and any(map(shutil.which, compilers))
+
+
 def _scan_on_gpu(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
-    if find_spec("triton") is None:  # PyTorch brings it on Linux only.
+    if not can_use_triton():
         return scan_by_loop(memory, w, e, a, steps)
     from kt_ray.models.neural import dkvmn_triton
 

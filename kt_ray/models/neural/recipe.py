@@ -6,7 +6,11 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kt_ray.models.base import Model, require_positive
+from kt_ray.models.histories import Histories
 
 if TYPE_CHECKING:
     from torch import nn
@@ -31,6 +35,10 @@ class Recipe(Model):
         require_positive(self, "learning_rate", "epochs", "patience", "batch_size", "chunk")
         if not 0 < self.validation_share < 1:
             raise ValueError("validation_share must lie between 0 and 1")
+
+    def as_seen(self, data: Histories) -> tuple[Histories, NDArray[np.int64]]:
+        """The histories as the network is to see them, and where their rows came from."""
+        return data, np.arange(data.n_rows)
 
     @abstractmethod
     def network(self, n_skills: int, n_items: int) -> nn.Module:

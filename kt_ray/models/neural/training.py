@@ -12,11 +12,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from kt_ray.models.base import Weights, split_off_validation, validation_score
+from kt_ray.models.base import Weights, validation_score, validation_students, without_students
 from kt_ray.models.histories import Histories
 from kt_ray.models.neural.recipe import Recipe
+from kt_ray.models.shards import Shards
 
 _ROWS_PER_PREDICTION_BATCH = 8192
+_SHARDS_OF_VALIDATION = 4
 # The DKVMN paper's recipe.
 _MOMENTUM, _GRADIENT_NORM, _DECAY, _EPOCHS_PER_DECAY = 0.9, 1.5625, 0.667, 20
 
@@ -26,19 +28,30 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def fit(model: Recipe, train: Histories, rng: np.random.Generator) -> Weights:
-    """The weights of the epoch with the best validation AUC."""
-    learning, validation = split_off_validation(train, model.validation_share, rng)
-    chunks = learning.chunks(model.chunk)
+def fit(model: Recipe, shards: Shards | list[Histories], rng: np.random.Generator) -> Weights:
+    """The weights of the epoch with the best validation AUC. An epoch takes the shards one at a time."""
+
+    def shard(number: int) -> Histories:
+        return model.as_seen(shards[number])[0]
+
+    # The validation students stay in memory, so their number stops growing after a few shards.
+    share = model.validation_share * min(1, _SHARDS_OF_VALIDATION / len(shards))
+    held, validation = [], []
+    for histories in map(shard, range(len(shards))):
+        held.append(validation_students(histories, share, rng))
+        validation.append(histories.select(held[-1]))
+    answers = np.concatenate([part.correct for part in validation])
     with torch.random.fork_rng():
         torch.manual_seed(int(rng.integers(2**63)))
-        network = model.network(train.skills.size, train.items.size).to(device())
+        network = model.network(validation[0].skills.size, validation[0].items.size).to(device())
         optimizer = Optimizer(model, network)
         best: Weights = {}
         best_score, best_epoch = -np.inf, 0
         for epoch in range(model.epochs):
-            run_epoch(model, network, optimizer, chunks, epoch, rng)
-            score = validation_score(validation.correct, _probabilities(network, validation))
+            for number in rng.permutation(len(shards)):
+                chunks = without_students(shard(number), held[number]).chunks(model.chunk)
+                run_epoch(model, network, optimizer, chunks, epoch, rng)
+            score = validation_score(answers, np.concatenate([_probabilities(network, part) for part in validation]))
             if score > best_score or not best:
                 best_score, best_epoch = score, epoch
                 best = {name: value.cpu().numpy().copy() for name, value in network.state_dict().items()}

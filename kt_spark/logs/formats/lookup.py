@@ -9,8 +9,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kt_core.grouping import group_ids, is_first
 from kt_core.hashing import hash_text
-from kt_spark.arrays import Columns, group_ids, is_first, mask, where
+from kt_spark.arrays import Columns, mask, where
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kt_core.grouping import group_ids, is_first
 from kt_core.hashing import hash_text
-from kt_spark.arrays import group_ids, is_first, mask
+from kt_spark.arrays import mask
 from kt_spark.logs.values.ids import loose_form
 
 _IDS_TO_JUDGE_BY = 200

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_spark.arrays import Mask
+from kt_core.grouping import Mask
 from kt_spark.prepare.evidence.account import Account
 from kt_spark.prepare.evidence.clues import Clues
 

@@ -9,7 +9,9 @@ from sklearn import metrics as sk
 from kt_core.errors import RunFolderError
 from kt_core.ranges import parse_range
 from kt_core.settings import Evaluation
+from kt_spark.evaluate.buckets import locate, plan_buckets
 from kt_spark.evaluate.claims import equivalence
+from kt_spark.evaluate.line_up import Members
 from kt_spark.evaluate.result_tables import evaluate
 from tests.helpers import stored_predictions
 
@@ -19,8 +21,10 @@ SETTINGS = Evaluation(
 )
 
 
-def evaluated(spark, predictions, folder, models=MODELS, settings=SETTINGS, **options):
-    tables, facts = evaluate(spark, stored_predictions(folder, predictions, 3), models, settings, **options)
+def evaluated(spark, predictions, folder, models=MODELS, settings=SETTINGS, matching=True, **options):
+    stored = stored_predictions(folder, predictions, 3, models if matching else None)
+    parts, facts = evaluate(spark, stored, models, settings, **options)
+    tables = {name: pd.concat(own, ignore_index=True) for name, own in parts.items()}
     return {
         name: table.astype(dict.fromkeys(table.select_dtypes("category"), "str")) for name, table in tables.items()
     }, facts
@@ -124,10 +128,38 @@ def test_every_figure_equals_scikit_learns(tables, predictions, responses):
     )
 
 
-def test_bucket_size_changes_nothing(spark, tables, predictions, tmp_path):
-    whole = evaluated(spark, predictions, tmp_path, groups=["school"], with_state=["fine"])[0]
+@pytest.mark.parametrize(("matching", "bucket_rows"), [(True, None), (False, None), (False, 900), (True, 150)])
+def test_the_cuts_of_files_and_buckets_change_nothing(spark, tables, predictions, tmp_path, matching, bucket_rows):
+    """With 150 rows to a bucket, each of the coarse model's five values is shared by several."""
+    options = {"groups": ["school"], "with_state": ["fine"], "matching": matching, "bucket_rows": bucket_rows}
+    other = evaluated(spark, predictions, tmp_path, **options)[0]
     for name, table in tables.items():
-        pd.testing.assert_frame_equal(table, whole[name], atol=1e-9)
+        pd.testing.assert_frame_equal(table, other[name], atol=1e-9, rtol=0)
+
+
+def test_results_that_come_to_the_driver_in_pieces_are_the_same(spark, tables, predictions, tmp_path, monkeypatch):
+    for module in ("kt_spark.engine.exchange", "kt_spark.evaluate.estimator"):
+        monkeypatch.setattr(f"{module}.BYTES_PER_COLLECTION", 5000)
+    monkeypatch.setattr("kt_spark.evaluate.reported._ROWS_PER_PART", 1)
+    other = evaluated(spark, predictions, tmp_path, groups=["school"], with_state=["fine"])[0]
+    for name, table in tables.items():
+        pd.testing.assert_frame_equal(table, other[name], atol=1e-9, rtol=0)
+
+
+def test_a_constant_model_is_shared_among_buckets():
+    units = pd.DataFrame({"key": [7], "rows": [1_000_000]})
+    buckets = plan_buckets(units, pd.DataFrame({"key": 7, "model": 0, "p": [0.5] * 2000}), 1, 100_000, 2)
+    zeros = np.zeros(1, np.uint8)
+    row = Members(np.arange(1), np.arange(1), np.zeros(1, np.int32), zeros, zeros, zeros, np.full((1, 1), 0.5))
+    assert len({locate(row, buckets, block).item() for block in range(20)}) == 9
+
+
+def test_predictions_that_differ_only_in_their_last_bits_are_ranked_exactly(spark, predictions, tmp_path):
+    steps = np.random.default_rng(0).integers(0, 40, len(predictions)) + 9 * predictions["correct"]
+    close = predictions.assign(p=0.75 + steps * np.spacing(0.75))
+    found = evaluated(spark, close, tmp_path)[0]["metrics"]
+    found = found.query("model == 'fine' and skill == 'a' and opportunities == 'all' and metric == 'auc'")
+    assert found["value"].item() == pytest.approx(oracle(close.query("model == 'fine' and skill == 'a'"))["auc"], 1e-12)
 
 
 def weighted(rows, weights, metric):
@@ -273,9 +305,10 @@ def test_equivalence(intervals, verdict, start):
     assert (found["verdict"], str(found["from_opportunity"])) == (verdict, str(start))
 
 
-def test_a_missing_prediction_is_an_error(spark, predictions, tmp_path):
+@pytest.mark.parametrize("matching", [True, False])
+def test_a_missing_prediction_is_an_error(spark, predictions, tmp_path, matching):
     with pytest.raises(RunFolderError, match="one prediction for every response"):
-        evaluated(spark, predictions[1:], tmp_path)
+        evaluated(spark, predictions[1:], tmp_path, matching=matching)
 
 
 def test_intervals_cover_the_truth_with_strong_student_effects(spark, tmp_path):

@@ -38,7 +38,7 @@ def test_every_model_is_fitted_to_the_same_whole_students_within_the_budget(samp
         assert 0.97 * BUDGET < len(sample) <= BUDGET and fold not in set(sample["fold"])
         assert sampled.responses["student"].isin(sample["student"]).sum() == len(sample)
     assert sampled.predictions.groupby("model").size().tolist() == [len(log)] * 3
-    assert "a sample of up to 4,000 responses (2" in (sampled.folder.root / "report.html").read_bytes().decode()
+    assert "a sample of 2" in (sampled.folder.root / "report.html").read_bytes().decode()
 
 
 def test_a_rare_skill_keeps_its_students(sampled):

@@ -1,0 +1,75 @@
+"""Lining up predictions whose files do not match row for row, by a shuffle that brings each student's together.
+
+That is so for two runs that are compared, for a run of format version 1, and for a model that was kept as it was while
+the responses were written anew. In: files of `predictions`. Out: `Blocks`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from kt_core.errors import RunFolderError
+from kt_core.grouping import group_ids, is_first, run_starts, sorting_within
+from kt_core.hashing import combine, hash_text
+from kt_core.keys import pair_key
+from kt_spark.engine.distributed import Distributed
+from kt_spark.engine.exchange import Exchange, Parcel, Records, join_records, split_records, take
+from kt_spark.evaluate.line_up import MISMATCH, Blocks, LinedUp
+from kt_spark.evaluate.units import EvaluationPlan, SideFile
+
+_COPIED = ("p", "p_mastered", "position", "opportunity", "model", "fold", "correct", "fallback")
+
+
+def shuffled_blocks(
+    files: Distributed[list[SideFile]], plan: EvaluationPlan, unit_keys: NDArray[Any], n_blocks: int
+) -> Blocks:
+    wide = [("student", "u8"), ("p", "f8"), ("p_mastered", "f8"), ("units", "i4", (2 + plan.n_other_kinds,))]
+    narrow = [("position", "i4"), ("opportunity", "i4"), ("model", "u2"), ("fold", "u1"), ("correct", "u1")]
+    dtype = np.dtype([*wide, *narrow, ("fallback", "?")])
+
+    def send(bundle: list[SideFile]) -> Iterator[Parcel]:
+        index = pd.Index(unit_keys)
+        for source in bundle:
+            for table in plan.read(source, *_COPIED):
+                records = np.empty(len(table), dtype)
+                for name in _COPIED:
+                    records[name] = np.asarray(table[name])
+                records["student"] = student = combine(hash_text(table["system"]), hash_text(table["student"]))
+                records["units"] = np.column_stack(plan.unit_numbers(table, source.side, index))
+                yield from split_records(records, student % np.uint64(n_blocks))
+
+    arrived = Exchange(files.flat_map(send), n_blocks).map(lambda number, parts: [(number, parts)])
+    return Blocks(n_blocks, arrived, lambda parts: _side_by_side(join_records(parts, dtype), plan))
+
+
+def _side_by_side(records: Records, plan: EvaluationPlan) -> LinedUp:
+    """The order of the result does not depend on the order in which the records arrived."""
+    n_models = len(plan.models)
+    row = group_ids(records["student"], pair_key(records["units"][:, 0], records["position"]))
+    rows = take(records, np.flatnonzero(is_first(row)))
+    cell = records["model"].astype(np.int64) * rows.size + row
+    if cell.size != rows.size * n_models or np.bincount(cell).max(initial=1) > 1:
+        raise RunFolderError(MISMATCH)
+    p, mastered = np.empty((2, n_models, rows.size))
+    p.ravel()[cell], mastered.ravel()[cell] = records["p"], records["p_mastered"]
+
+    student = pd.factorize(rows["student"], sort=True)[0]
+    response = pair_key(rows["units"][:, 1], rows["position"])  # Two runs' systems are different units.
+    order = sorting_within(student, response, rows["units"][:, 0])
+    rows = take(rows, order)
+    return LinedUp(
+        student=student[order],
+        starts_response=run_starts(student[order], response[order]),
+        units=rows["units"].T.copy(),
+        opportunity=rows["opportunity"].copy(),
+        fold=rows["fold"].copy(),
+        correct=rows["correct"].copy(),
+        p=p.take(order, axis=1),
+        p_mastered=mastered[[name in plan.with_state for name in plan.models]].take(order, axis=1),
+        fallback=(np.bincount(row, records["fallback"]) > 0)[order],
+    ).with_every_model()
