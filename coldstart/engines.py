@@ -59,10 +59,10 @@ class Engines:
         if session.is_given():
             return SparkEngine(session.borrow())
         session.check_java()
-        scratch = _scratch(self._cleanup)
+        scratch, sockets = _scratch(self._cleanup), _scratch_for_sockets(self._cleanup)
         self._cleanup.callback(session.stop_embedded)
         with ThreadPoolExecutor(1) as other:  # On the main thread, PySpark would take over Ctrl-C for good.
-            return SparkEngine(other.submit(session.start_embedded, self._settings.spark, scratch).result())
+            return SparkEngine(other.submit(session.start_embedded, self._settings.spark, scratch, sockets).result())
 
     def start_ray_meanwhile(self, models: Sequence[Model] = ()) -> None:
         """If Ray is to be embedded, start it, and have its workers load what these models need."""
@@ -90,7 +90,7 @@ class Engines:
             cluster.join(str(self._settings.ray.address), copy_packages(packages, self._ray_scratch()))
 
     def _ray_scratch(self) -> Path:
-        scratch = _scratch(self._ray_cleanup, None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp")
+        scratch = _scratch_for_sockets(self._ray_cleanup)
         self._ray_cleanup.callback(cluster.stop)
         return scratch
 
@@ -123,6 +123,10 @@ def _scratch(cleanup: ExitStack, parent: str | None = None) -> Path:
     folder = tempfile.mkdtemp(prefix="cs", dir=parent)
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+def _scratch_for_sockets(cleanup: ExitStack) -> Path:
+    return _scratch(cleanup, None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp")
 
 
 def _candidates(model: Model) -> Sequence[Model]:

@@ -16,26 +16,33 @@ Index = NDArray[np.int64]
 
 def group_ids(*keys: NDArray[Any]) -> Index:
     """Number the combinations of these integers from 0, in order of first appearance."""
-    return _group_ids(np.stack(keys, axis=1, dtype=np.uint64, casting="unsafe"))
+    if (keys[0][1:] > keys[0][:-1]).all():
+        return np.arange(keys[0].size)
+    return _group_ids(np.stack(keys, dtype=np.uint64, casting="unsafe"))
 
 
 @kernel
 def _group_ids(keys: NDArray[np.uint64]) -> Index:
-    """An open-addressing hash table of the row at which each combination first appears."""
-    n, bits = len(keys), int(np.log2(len(keys) + 1)) + 2
+    """An open-addressing hash table of the row at which each combination first appears. `keys` is (key, row)."""
+    n, bits = keys.shape[1], int(np.log2(keys.shape[1] + 1)) + 2
     first_row, ids, n_groups = np.full(1 << bits, -1, np.int32), np.empty(n, np.int64), 0
+
+    def is_same(row: int, other: int) -> bool:
+        agree = True
+        for k in range(len(keys)):
+            agree &= keys[k, row] == keys[k, other]
+        return agree
+
     for row in range(n):
+        if row and is_same(row, row - 1):  # Most logs list a student's rows together.
+            ids[row] = ids[row - 1]
+            continue
         state = np.uint64(0)
-        for k in range(keys.shape[1]):
-            state = (state ^ (state >> np.uint64(29)) ^ keys[row, k]) * np.uint64(0x9E3779B97F4A7C15)
+        for k in range(len(keys)):
+            state = (state ^ (state >> np.uint64(29)) ^ keys[k, row]) * np.uint64(0x9E3779B97F4A7C15)
         slot = np.int64(state >> np.uint64(64 - bits))
         other = first_row[slot]
-        while other >= 0:
-            is_same = True
-            for k in range(keys.shape[1]):
-                is_same &= keys[row, k] == keys[other, k]
-            if is_same:
-                break
+        while other >= 0 and not is_same(row, other):
             slot = (slot + 1) & (first_row.size - 1)
             other = first_row[slot]
         if other < 0:
@@ -106,9 +113,12 @@ def _by_group(group: Index) -> Index:
 
 def rows_by_number(numbers: NDArray[Any]) -> Iterator[tuple[int, Index]]:
     """Each of these small numbers that occurs, and its rows: [1, 0, 1] gives (0, [1]) and (1, [0, 2])."""
+    if numbers.size and numbers.min() == numbers.max():
+        yield int(numbers[0]), np.arange(numbers.size)
+        return
     numbers = numbers.astype(np.int64, copy=False)
     parts = np.split(_by_group(numbers), np.cumsum(np.bincount(numbers))[:-1])
-    return ((number, rows) for number, rows in enumerate(parts) if rows.size)
+    yield from ((number, rows) for number, rows in enumerate(parts) if rows.size)
 
 
 def is_whole_range(rows: Index, n: int) -> bool:

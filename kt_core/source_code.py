@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, resolve_name
 
@@ -34,6 +35,7 @@ def _spec(name: str) -> ModuleSpec | None:
         return None
 
 
+@cache
 def _imports(source: str, package: str | None) -> list[str]:
     """In `from a import b`, b may be a module too."""
     names = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def columns_of(table: pa.Table | pa.RecordBatch) -> Columns:
 
 def mask(condition: pa.Array) -> Mask:
     """Null counts as false."""
-    return np.asarray(condition.fill_null(False))
+    return np.asarray(condition.fill_null(False) if condition.null_count else condition)
 
 
 def is_one_of(text: pa.Array, *choices: str) -> Mask:
@@ -32,6 +32,8 @@ def is_one_of(text: pa.Array, *choices: str) -> Mask:
 
 
 def where(condition: Mask, value: Any, otherwise: Any = None) -> pa.Array:
+    if otherwise is None and isinstance(value, pa.Array) and not condition.any():
+        return pa.nulls(condition.size, value.type)
     return pc.if_else(pa.array(condition), value, otherwise)
 
 
@@ -69,6 +71,10 @@ def index_of(text: pa.Array | pa.ChunkedArray, names: list[str]) -> Index:
     encoded = (text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text).dictionary_encode()
     places = pc.index_in(encoded.dictionary, pa.array(names, pa.string())).fill_null(-1)
     return np.asarray(places).astype(np.int64)[np.asarray(encoded.indices)]
+
+
+def is_among(text: pa.Array, names: Iterable[str]) -> Mask:
+    return index_of(text, list(names)) >= 0
 
 
 def ranks(text: pa.Array) -> Index:

@@ -1,4 +1,4 @@
-"""A vector of eight floats as a numba value, with `+ - * /`.
+"""A vector of eight floats as a numba value, with `+ - * /`; or of eight integers, with `+ - *`.
 
 LLVM does not vectorise short loops that carry state, which is what the BKT and DKVMN kernels are made of.
 With this type they read like scalar code, and LLVM lowers them to whatever registers the processor has.
@@ -106,6 +106,8 @@ def _define(operators: tuple[Callable[..., Any], ...], instruction: str) -> None
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
             a = _broadcast(context, builder, args[0], left, vector)
             b = _broadcast(context, builder, args[1], right, vector)
+            if isinstance(vector.dtype, types.Integer):
+                return getattr(builder, instruction.removeprefix("f"))(a, b)
             return getattr(builder, instruction)(a, b, flags=["contract"])  # Allows fused multiply-add.
 
         return vector(left, right), generate

@@ -6,10 +6,12 @@ import logging
 import os
 import secrets
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from kt_core import machine
 from kt_core.errors import SetupError
 from kt_core.secrets import redact
 from kt_core.settings import Ray
@@ -24,6 +26,8 @@ _LOOPBACK_ONLY = {
     "RAY_AUTH_MODE": "token",
     "RAY_task_oom_retries": "1",
 }
+# Some of those are Ray internals, so these are the versions on which they have been traced.
+EMBEDDABLE = ("2.61",)
 _OBJECT_STORE_BYTES = 256 << 20  # Tasks exchange files, not objects.
 _token = secrets.token_hex(32)  # One per process: Ray keeps the first that it reads.
 _imported_for_loopback = False
@@ -37,6 +41,11 @@ def is_given() -> bool:
 def confine_to_loopback() -> None:
     """Must come before Ray is imported."""
     global _imported_for_loopback
+    if (installed := version("ray")).rpartition(".")[0] not in EMBEDDABLE:
+        raise SetupError(
+            f"Ray {installed} cannot be embedded: the switches that keep it on this machine are known only for "
+            f"{', '.join(EMBEDDABLE)}. Run pip install 'ray=={EMBEDDABLE[-1]}.*', or give a cluster as ray.address."
+        )
     if "ray" in sys.modules and not _imported_for_loopback:
         raise SetupError(
             "Ray was imported before coldstart could confine it to this machine. "
@@ -64,7 +73,7 @@ def start_embedded(settings: Ray, scratch: Path) -> None:
         with mock.patch.multiple(Node, **unwanted):
             ray.init(
                 address="local",
-                num_cpus=settings.cpus,
+                num_cpus=settings.cpus or machine.cores(),
                 include_dashboard=False,
                 resources={"TPU": 0},  # Or Ray asks a metadata address about TPUs.
                 object_store_memory=_OBJECT_STORE_BYTES,
@@ -80,6 +89,7 @@ def start_embedded(settings: Ray, scratch: Path) -> None:
 def join(address: str, packages: list[Path]) -> None:
     import ray
 
+    # Under `auto`, RAY_ADDRESS says where the cluster is. Ray lets any other address that it is given stand.
     try:
         ray.init(address=address, runtime_env={"py_modules": list(map(str, packages))}, logging_level=logging.ERROR)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:

@@ -18,7 +18,7 @@ def main() -> None:
 
     for name in _STAGES:
         import_module(name)
-    group_ids(np.zeros(1))  # The first kernel of a process takes half a second to load.
+    group_ids(np.zeros(2))  # The first kernel of a process takes half a second to load.
     gc.freeze()  # Spark collects garbage after every task, which would walk all that was loaded.
     gc.enable()
     daemon.manager()

@@ -55,7 +55,8 @@ def class_archive() -> Path | None:
     return folder and folder / f"spark-{hashlib.sha256(pyspark.__file__.encode()).hexdigest()[:12]}.jsa"
 
 
-def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
+def start_embedded(settings: Spark, scratch: Path, sockets: Path) -> SparkContext:
+    """`sockets` is a folder with a short path."""
     cores = settings.cores or machine.cores()
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     logging = scratch / "log4j2.properties"
@@ -77,11 +78,18 @@ def start_embedded(settings: Spark, scratch: Path) -> SparkContext:
         "spark.driver.extraJavaOptions": " ".join(java_options),
         "spark.driver.memory": settings.memory,
         "spark.driver.maxResultSize": "0",
+        # Over TCP, even an empty task waits 40 ms for an acknowledgement. Spark has had this setting since 4.1.
+        "spark.python.unix.domain.socket.enabled": "true",
+        "spark.python.unix.domain.socket.dir": str(sockets),
+        # A shuffle holds only tickets (see parking.py), so one plain file for each task is quickest.
+        "spark.shuffle.sort.bypassMergeThreshold": "0",
+        "spark.shuffle.compress": "false",
         "spark.python.daemon.module": "kt_spark.engine.daemon",
         "spark.executorEnv.PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         # Or glibc hands every large array back to the system, and the next one pays for fresh pages.
         "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(1 << 30),
         "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.local.dir": str(scratch),

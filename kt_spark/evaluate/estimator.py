@@ -32,7 +32,7 @@ Summarise = Callable[[LinedUp, LinedUp], Any]
 MIN_GROUP_STUDENTS = 10
 # Every block sends a parcel to every destination, so on the largest logs buckets grow, to keep those few.
 _FEWEST_BUCKET_ROWS, _MOST_BUCKET_ROWS, _BUCKETS_PER_KIND = 500_000, 4_000_000, 1000
-_TASKS_PER_CORE = 2
+_BYTES_OF_ALL_SUMS = 1 << 30
 # What comes back to a block starts with its destination's number. The block's own handle starts with this.
 _HANDLE = -1
 
@@ -73,8 +73,8 @@ class Estimator:
         members = members.sort_values("stratum", kind="stable")
         derived, weights = derive(ranking.value, members)
         wanted = Wanted.of(ranking, members, weights)
-        shape = wanted.shape_of_products(buckets.n_models)
-        n_slices = 1 + 8 * prod(shape) // BYTES_PER_COLLECTION
+        size = 8 * (prod(wanted.shape_of_products(buckets.n_models)) + wanted.slot.size)
+        n_slices = 1 + size // BYTES_PER_COLLECTION
         read = blocks.read
 
         def add_up_blocks(arrivals: Iterator[tuple[int, list[Any]]]) -> Iterator[Parcel]:
@@ -91,9 +91,11 @@ class Estimator:
             if summary is not None:
                 yield from enumerate([summary, influences.students, *np.array_split(influences.products, n_slices)])
 
-        # Each task makes a full set of sums, so there are few tasks.
-        sums = returned.map_tasks(add_up_blocks, min(blocks.n_blocks, _TASKS_PER_CORE * cores))
-        summary, students, *products = totals(sums, 2 + n_slices, 8 * prod(shape))
+        # Each task makes a full set of sums, so if those are large there are few tasks.
+        n_tasks = max(cores, _BYTES_OF_ALL_SUMS // size)
+        sums = returned.map_tasks(add_up_blocks, n_tasks if n_tasks < blocks.n_blocks else None)
+        summary, students, *products = totals(sums, 2 + n_slices, size)
+        returned.release()
         value = np.concatenate([ranking.value, derived])
         return conclude(value, np.concatenate(products), wanted.slot, students, ranking.answers, members), summary
 
@@ -120,6 +122,7 @@ def _ranked(blocks: Blocks, buckets: Buckets, spans: Spans, n_folds: int, cores:
     parcels = in_buckets.map(to_blocks).union(handles)
     returned = Exchange(parcels, blocks.n_blocks, of_totals.itemsize * buckets.highest.size)
     reported = join_records(returned.reports(), of_totals)
+    in_buckets.release()
     if not reported.size:
         raise ColdstartError("No response has a prediction from every model, so there is nothing to compare.")
     return returned, rank.add_up(reported, buckets)

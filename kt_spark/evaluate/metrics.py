@@ -25,5 +25,5 @@ if without_formula := set(range(N_METRICS)) - {AUC, AUC_WITHIN_FOLD, RMSE, *MEAN
 @inlined
 def mean_terms(p: float, y: int) -> tuple[float, ...]:
     """One response's term in each of `MEANS`, in that order. `y` is 1 for a right answer."""
-    chance_of_answer = min(max(p if y else 1 - p, EPSILON), 1 - EPSILON)
+    chance_of_answer = min(max(abs(1 - y - p), EPSILON), 1 - EPSILON)
     return (p - y) ** 2, -np.log(chance_of_answer), 1.0 * ((p >= 0.5) == y), 1.0 * y, p - y

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kt_core.jit.simd import LANES
 from kt_core.ranges import parse_range
 
 
 class Spans(NamedTuple):
     of_opportunity: NDArray[np.uint8]  # The last entry serves all later opportunities.
-    n_ranges_of: NDArray[np.int64]  # (span,): how many ranges it lies in.
-    ranges_of: NDArray[np.int64]  # (span, k): those ranges.
+    # These are unsigned, which spares the kernels a test for an index that counts from the end.
+    n_ranges_of: NDArray[np.uint8]  # (span,): how many ranges it lies in.
+    ranges_of: NDArray[np.uint8]  # (span, k): those ranges.
+    is_inside: NDArray[np.uint32]  # (span, range), with spare ranges up to a whole number of vectors.
     n_ranges: int
 
     @classmethod
@@ -22,8 +25,13 @@ class Spans(NamedTuple):
         low, high = np.array([parse_range(label) for label in ranges]).T
         opportunities = np.arange(max(low.max(), high[high < np.inf].max(initial=0)) + 2)[:, None]
         is_inside, span = np.unique((low <= opportunities) & (opportunities <= high), axis=0, return_inverse=True)
-        ranges_of = np.argsort(~is_inside, axis=1, kind="stable")
-        return cls(span.ravel().astype(np.uint8), is_inside.sum(axis=1), np.ascontiguousarray(ranges_of), len(ranges))
+        return cls(
+            of_opportunity=span.ravel().astype(np.uint8),
+            n_ranges_of=is_inside.sum(axis=1, dtype=np.uint8),
+            ranges_of=np.argsort(~is_inside, axis=1, kind="stable").astype(np.uint8, order="C"),
+            is_inside=np.pad(is_inside, [(0, 0), (0, -len(ranges) % LANES)]).astype(np.uint32, order="C"),
+            n_ranges=len(ranges),
+        )
 
     def of_rows(self, opportunity: NDArray[Any]) -> NDArray[np.uint8]:
         return self.of_opportunity.take(opportunity, mode="clip")

@@ -78,8 +78,9 @@ class RowRules:
         }
         if self.active is not None:
             reasons[INACTIVE] = is_whole & (self._active_index.get_indexer(student) < 0)
+            is_passed_over = reasons[INACTIVE] & ~too_late
             for name, own in by_system(system):
-                tally.accounts[name].saw(log["time"].filter(own & reasons[INACTIVE] & ~too_late))
+                tally.accounts[name].saw(log["time"].take(own[is_passed_over[own]]))
         numbers_of_rows = {"student_hash": student, "order_value": order, "whole_order": whole_order}
         log |= {name: pa.array(values) for name, values in numbers_of_rows.items()}
         log |= {"system": system, "given_system": log.get("system", system)}

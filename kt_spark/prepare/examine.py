@@ -91,7 +91,7 @@ def _number_folds(responses: pa.Table, folds: dict[str, Folds]) -> pa.Table:
     """With each fold as its number, and with only the folds that are tested marked as scored."""
     fold, is_tested = np.zeros(len(responses), np.int32), np.zeros(len(responses), np.bool_)
     for system, own in by_system(responses["system"].combine_chunks()):
-        fold[own] = index_of(responses["fold"].filter(own), folds[system].labels)
+        fold[own] = index_of(responses["fold"].take(own), folds[system].labels)
         is_tested[own] = np.isin(fold[own], folds[system].tested, kind="table")
     changed = {"fold": fold, "scored": is_tested & np.asarray(responses["scored"])}
     return pa.table({name: changed.get(name, responses[name]) for name in responses.column_names})
@@ -168,6 +168,7 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
     copied = found.copied()
     if reading.copied_answers == "drop" and len(copied):
         found = again(copies=frozenset(copied[find_copies.KEY].itertuples(index=False, name=None)))
+    rows.exchange.release()
     objections.raise_if_no_responses(rows.source, found.tally)
     return _conclude(rows.source, study, found, copied)
 

@@ -57,7 +57,7 @@ def patterns(responses: Responses) -> pa.Table:
     rows, correct = np.concatenate(found), np.asarray(responses.rows.correct).astype(np.int64)
     return pa.table(
         {
-            "system": responses.rows.system.take(rows),
+            "system": responses.rows.system.take(rows).dictionary_decode(),
             "pattern": pa.concat_arrays(names),
             "response": rows,
             "pairs": np.ones_like(rows),

@@ -127,7 +127,7 @@ def _count_repeats(ordered: Ordered, repeats: Mask, tally: Tally) -> None:
     tally.remember("repeats", ordered.rows, repeats)
     for system, own in by_system(ordered.rows.system):
         account, times = tally.accounts[system], ordered.time[own]
-        account.disorder["repeats"] += int((repeats & own).sum())
+        account.disorder["repeats"] += int(repeats[own].sum())
         account.has_time_of_day = bool((times[times != NO_TIME] % _QUARTER_HOUR).any())
 
 
@@ -138,6 +138,8 @@ def _as_text(skills: pa.Array) -> pa.Array:
 def _share_across_skills(tie_group: Index, student: Index, time: Index, item: Index, skills: pa.Array) -> Index:
     """Rows with one student, time and item that each name another skill are one response, even if an export
     has numbered them apart. Where a skill comes under two numbers, the order does tell attempts apart."""
+    if (run_starts(student)[1:] | (time[1:] > time[:-1])).all():
+        return tie_group
     group = group_ids(student, time, item)
     first = is_first(group)
     if first.all():

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kt_core.grouping import Mask, group_ids, is_first, places, run_starts, sorting, sorting_within
+from kt_core.grouping import Mask, group_ids, is_first, is_whole_range, places, run_starts, sorting, sorting_within
 from kt_core.hashing import combine, hash_text
 from kt_core.schemas import QUARANTINE
-from kt_spark.arrays import codes, contains, mask, ranks, where
+from kt_spark.arrays import codes, columns_of, contains, is_among, mask, plain, ranks, where
 from kt_spark.logs.source import Reader
 from kt_spark.prepare import find_copies
 from kt_spark.prepare.decisions import Decisions
@@ -51,7 +51,7 @@ def number_block(table: pa.Table, reader: Reader, study: Study, decisions: Decis
     _check_students(responses, tally)
 
     systems, is_retry = responses.rows.system, _is_retry(responses, reader)
-    drops_retries = mask(pc.is_in(systems, pa.array(decisions.retries_dropped, pa.string())))
+    drops_retries = is_among(systems, decisions.retries_dropped)
     retry = is_retry & (drops_retries | (reader.reading.retries in ("first", "first_ever")))
     patterns = find_copies.patterns(responses)
     copied = find_copies.is_copy(patterns, decisions.copies, len(systems)) & ~retry
@@ -63,7 +63,7 @@ def number_block(table: pa.Table, reader: Reader, study: Study, decisions: Decis
     kept, scored = responses.where(keep), scored[keep]
     _count_kept(kept, scored, study, tally)
     bad_rows = pa.concat_tables(
-        bad.to_table().select(QUARANTINE.names) for bad in (rows.filter(was_bad), contradicting)
+        plain(bad.to_table().select(QUARANTINE.names)) for bad in (rows.filter(was_bad), contradicting)
     )
     counted_patterns = find_copies.summed(patterns.filter(~retry[np.asarray(patterns["response"])]))
     return Block(_numbered(kept, scored, study), bad_rows, tally, counted_patterns)
@@ -100,9 +100,9 @@ def _count_kinds(responses: Responses, keep: Mask, is_retry: Mask, reader: Reade
     # The three fields of a `Sequel`, as bits.
     kinds = 4 * np.roll(correct, 1) + 2 * _repeats_item(responses) + ~run_starts(correct)
     for system, own in by_system(rows.system):
-        account = tally.accounts[system]
-        account.kept_with.update({name: int((applies & own & keep).sum()) for name, applies in noted.items()})
-        counts = np.bincount(kinds[own & has_one_before], minlength=8)
+        account, kept = tally.accounts[system], own[keep[own]]
+        account.kept_with.update({name: int(applies[kept].sum()) for name, applies in noted.items()})
+        counts = np.bincount(kinds[own[has_one_before[own]]], minlength=8)
         for kind, n in enumerate(counts):
             account.sequels[Sequel(bool(kind & 4), bool(kind & 2), bool(kind & 1))] += int(n)
 
@@ -144,45 +144,45 @@ def _content_hashes(kept: Responses, study: Study) -> NDArray[np.uint64]:
 
 def _count_kept(kept: Responses, scored: Mask, study: Study, tally: Tally) -> None:
     rows, starts, content = kept.rows, run_starts(kept.student), _content_hashes(kept, study)
+    of_response = np.bitwise_xor.reduceat(content, np.flatnonzero(run_starts(kept.owner)))
     for system, own in by_system(rows.system):
-        account = tally.accounts[system]
-        account.kept = int(own.sum())
-        in_window = pc.value_counts(rows.fold.filter(own & scored)).to_pylist()
+        account, firsts = tally.accounts[system], own[starts[own]]
+        account.kept = own.size
+        in_window = pc.value_counts(rows.fold.take(own[scored[own]])).to_pylist()
         account.in_window_by_fold = Counter({fold["values"]: fold["counts"] for fold in in_window})
-        account.students_by_fold = Counter(rows.fold.filter(own & starts).to_pylist())
-        account.student_ids = Spellings.of(rows.student.filter(own & starts))
-        account.saw(rows.time.filter(own))
-        account.digest = int(np.bitwise_xor.reduce(content[own[kept.owner]]))
+        account.students_by_fold = Counter(rows.fold.take(firsts).dictionary_decode().to_pylist())
+        account.student_ids = Spellings.of(rows.student.take(firsts).dictionary_decode())
+        account.saw(rows.time.take(own))
+        account.digest = int(np.bitwise_xor.reduce(of_response[own]))
 
 
 def _numbered(kept: Responses, scored: Mask, study: Study) -> pa.Table:
     """One row for each response and skill: each student's together, in order of position and then of skill."""
     rows = kept.rows
-    # As dictionaries these are small and quick to hash, for the passes that follow.
-    systems, skills = rows.system.dictionary_encode(), kept.skill.dictionary_encode()
+    skills = kept.skill.dictionary_encode()
     skill_rank = ranks(skills)
     order = sorting_within(kept.owner, skill_rank)
     response, skill_rank = kept.owner[order], skill_rank[order]
     position = 1 + places(run_starts(kept.student))
     by_skill, opportunity = sorting_within(skill_rank), np.empty(order.size, np.int32)
     opportunity[by_skill] = 1 + places(run_starts(skill_rank[by_skill], kept.student[response[by_skill]]))
-    return pa.table(
+    of_responses = pa.table(
         {
-            "system": systems.take(response),
-            "student": rows.student.dictionary_encode().take(response),
-            "response_id": _response_ids(kept).take(response),
-            "position": position[response].astype(np.int32),
-            "timestamp": rows.time.take(response).cast(pa.timestamp("us", "UTC")),
-            "item": rows.item.dictionary_encode().take(response),
-            "skill": skills.take(order),
-            "opportunity": opportunity,
-            "correct": rows.correct.take(response).cast(pa.int32()),
-            "fold": rows.fold.dictionary_encode().take(response),
-            "scored": scored[response],
-            **{name: rows.extra[role].take(response) for role, name in study.group_roles.items()},
-            **{name: kept.logged[role].take(order) for role, name in study.logged_roles.items()},
+            "system": rows.system,
+            "student": rows.student,
+            "response_id": _response_ids(kept),
+            "position": position.astype(np.int32),
+            "timestamp": rows.time.cast(pa.timestamp("us", "UTC")),
+            "item": rows.item,
+            "correct": rows.correct.cast(pa.int32()),
+            "fold": rows.fold,
+            "scored": scored,
+            **{name: rows.extra[role] for role, name in study.group_roles.items()},
         }
     )
+    repeated = of_responses if is_whole_range(response, len(rows)) else of_responses.take(response)
+    logged = {name: kept.logged[role].take(order) for role, name in study.logged_roles.items()}
+    return pa.table(columns_of(repeated) | {"skill": skills.take(order), "opportunity": opportunity} | logged)
 
 
 def _response_ids(kept: Responses) -> pa.Array:
@@ -190,6 +190,8 @@ def _response_ids(kept: Responses) -> pa.Array:
     rows, is_by_order = kept.rows, kept.is_by_order
 
     def escaped(text: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(text.type):
+            return escaped(text.dictionary).take(text.indices)
         if not contains(text, "\\|"):
             return text
         return pc.replace_substring(pc.replace_substring(text, "\\", "\\\\"), "|", "\\|")
@@ -197,17 +199,16 @@ def _response_ids(kept: Responses) -> pa.Array:
     def joined(*parts: pa.Array | str) -> pa.Array:
         return pc.binary_join_element_wise(*parts, "|")
 
-    has_fraction = is_by_order & (np.asarray(rows.order) % 1 != 0)
-    time = where(~is_by_order, rows.time).cast(pa.timestamp("us")).cast(pa.string())
-    order_or_time = pc.coalesce(
-        where(has_fraction, rows.order).cast(pa.string()),
-        where(is_by_order, rows.whole_order).cast(pa.string()),
-        pc.replace_substring(time, ".000000", ""),
-    )
-    start, item = joined(escaped(rows.student), order_or_time), escaped(rows.item)
-    ids = pc.binary_join_element_wise(start, item, "|", null_handling="skip")
+    order_or_time = where(is_by_order, rows.whole_order).cast(pa.string())
+    if not is_by_order.all():
+        time = where(~is_by_order, rows.time).cast(pa.timestamp("us")).cast(pa.string())
+        order_or_time = pc.coalesce(order_or_time, pc.replace_substring(time, ".000000", ""))
+    if (has_fraction := is_by_order & (np.asarray(rows.order) != np.floor(np.asarray(rows.order)))).any():
+        order_or_time = pc.coalesce(where(has_fraction, rows.order).cast(pa.string()), order_or_time)
+    student, item = escaped(rows.student), escaped(rows.item)
+    ids = pc.binary_join_element_wise(student, order_or_time, item, "|", null_handling="skip")
     if rows.response.null_count < len(ids):
-        ids = pc.coalesce(joined(start, item.fill_null(""), escaped(rows.response)), ids)
+        ids = pc.coalesce(joined(student, order_or_time, item.fill_null(""), escaped(rows.response)), ids)
     if is_by_order.all() or run_starts(kept.student, np.asarray(rows.time.fill_null(0))).all():
         return ids
     # Responses with no key but their time are told apart by their place among the ties.

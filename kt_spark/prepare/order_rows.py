@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kt_core.grouping import Index, Mask, group_ids, run_starts, sorting, sorting_within
-from kt_spark.arrays import codes, mask, ranks, where
+from kt_spark.arrays import codes, is_among, mask, ranks, where
 from kt_spark.logs.source import Reader
 from kt_spark.prepare.decisions import Decisions
 from kt_spark.prepare.evidence.tally import Tally, by_system
@@ -42,7 +42,7 @@ def in_order(rows: Rows, reader: Reader, decisions: Decisions, tally: Tally) -> 
         rows = _with_repeated_hour_told_apart(rows, student, ties[0], decisions)
     time = np.asarray(rows.time.fill_null(NO_TIME))
     numbers = [np.asarray(rows.order), np.asarray(rows.whole_order)] if has_order else []
-    time_decides = mask(pc.is_in(rows.system, pa.array(decisions.sorted_by_time, pa.string()))) & has_order
+    time_decides = is_among(rows.system, decisions.sorted_by_time) & has_order
     keys = numbers
     if time_decides.any():
         # An order that restarts says little about rows that tie on time, so the files' own order goes before it.
@@ -124,7 +124,7 @@ def _count_disorder(ordered: Ordered, place: Index | None, tally: Tally) -> None
         tally.remember("steps_back", ordered.rows, steps_back)
         tally.remember("scattered", ordered.rows, scattered)
     for system, own in by_system(ordered.rows.system):
-        tally.accounts[system].disorder.update({name: int((found & own).sum()) for name, found in signs.items()})
+        tally.accounts[system].disorder.update({name: int(found[own].sum()) for name, found in signs.items()})
 
 
 def times_with_gaps_filled(time: pa.Array, student: Index) -> tuple[pa.Array, Mask]:

@@ -51,7 +51,9 @@ class Rows:
 
     @classmethod
     def from_table(cls, table: pa.Table) -> Rows:
+        """The names that every later step groups by become dictionaries, so that they are hashed only once."""
         columns = columns_of(table)
+        columns |= {name: columns[name].dictionary_encode() for name in ("system", "student", "fold", "item")}
         fixed = {name: columns.pop(name) for name in _FIXED}
         return cls(**fixed, extra=columns)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_core.grouping import Mask
+from kt_core.grouping import Index, Mask, rows_by_number
 from kt_spark.prepare.evidence.account import Account
 from kt_spark.prepare.evidence.clues import Clues
 
@@ -75,7 +75,8 @@ class Tally:
             self.examples[kind] = min(example, self.examples.get(kind, example))
 
 
-def by_system(systems: pa.Array) -> Iterable[tuple[str, Mask]]:
+def by_system(systems: pa.Array) -> Iterator[tuple[str, Index]]:
+    """Each system that occurs, and its rows."""
     encoded = systems.dictionary_encode()
-    index = np.asarray(encoded.indices)
-    return ((name, index == code) for code, name in enumerate(encoded.dictionary.to_pylist()))
+    for code, rows in rows_by_number(np.asarray(encoded.indices)):
+        yield encoded.dictionary[code].as_py(), rows
