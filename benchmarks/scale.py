@@ -1,4 +1,4 @@
-"""Seconds and peak memory of each stage on simulated logs. Prints a Markdown table.
+"""Seconds and peak memory of a whole run on simulated logs, and how far more cores could speed it up.
 
     python -m benchmarks.scale 1 10 100 [--models bkt,pfa] [--shape skewed]
 
@@ -6,6 +6,8 @@ Sizes are millions of responses. Memory is the proportional set size of the whol
 """
 
 import argparse
+import json
+import math
 import shutil
 import subprocess
 import sys
@@ -14,16 +16,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet as pq
 
-from benchmarks.timing import COLDSTART
-from coldstart.tools import simulation
+import coldstart
+from benchmarks.chain import Steps
+from benchmarks.simulated import SHAPES, write_log
+from benchmarks.timing import COLDSTART, print_table
+from kt_core.machine import cores
 
-SHAPES = ("plain", "skewed", "files")
+STAGES = ("prepare", "fit", "evaluate", "report")
+HEADER = ("Millions", *STAGES, "In all", "GB", "Tasks", "Serial", "Chain", "Longest fit", "Longest predict", "64 cores")
 
 
 def measured(*arguments: Any) -> tuple[float, float]:
@@ -39,30 +42,6 @@ def measured(*arguments: Any) -> tuple[float, float]:
             return time.perf_counter() - started, peak / 1e9
 
 
-def write_log(folder: Path, responses: int, shape: str) -> None:
-    """`skewed`: one skill has 80% of the rows, 20,000 skills have the rest, and one student has 50,000 responses.
-    `files`: 200,000 CSV files."""
-    pieces = simulation.simulate(responses // 100, 20_000 if shape == "skewed" else 100, responses)
-    if shape == "files":
-        whole = pa.concat_tables(pieces)
-        folder.mkdir(parents=True)
-        for number, batch in enumerate(whole.to_batches(responses // 200_000)):
-            pyarrow.csv.write_csv(batch, folder / f"{number}.csv")
-        return
-    rng = np.random.default_rng(0)
-
-    def skewed(number: int, piece: pa.Table) -> pa.Table:
-        frame = piece.to_pandas()
-        frame.loc[rng.random(len(frame)) < 0.8, "skill"] = "the big one"
-        if number == 0:
-            frame.loc[:49_999, ["student_id", "order"]] = np.column_stack([np.zeros(50_000, int), np.arange(50_000)])
-        return pa.Table.from_pandas(frame)
-
-    simulation.write_simulated(
-        (skewed(*one) for one in enumerate(pieces)) if shape == "skewed" else pieces, str(folder)
-    )
-
-
 def night(log: Path, run: Path) -> str:
     """Scoring every student with frozen models, against scoring the last 1% to have been active."""
     last = pq.read_table(log, columns=["student_id", "timestamp"]).to_pandas().groupby("student_id")["timestamp"].max()
@@ -71,31 +50,36 @@ def night(log: Path, run: Path) -> str:
     return f"Scoring all students: {everyone:.0f} s. Scoring 1% of them: {few:.0f} s ({few / everyone:.0%})."
 
 
+def row(millions: float, arguments: argparse.Namespace) -> list[Any]:
+    log, run, events, config = (arguments.folder.absolute() / name for name in ("log", "run", "events", "spark.yaml"))
+    for folder in (log, run, events):
+        shutil.rmtree(folder, ignore_errors=True)
+    write_log(log, round(millions * 1_000_000), arguments.shape)
+    events.mkdir()
+    logging = {"enabled": "true", "dir": events.as_uri(), "compress": "false", "rolling.enabled": "false"}
+    config.write_text(json.dumps({"spark": {"config": {f"spark.eventLog.{key}": logging[key] for key in logging}}}))
+    settings = [f"--set={one}" for one in (*SHAPES[arguments.shape], *arguments.set)]
+    seconds, peak = measured("run", log, "--out", run, "--models", arguments.models, "--config", config, *settings)
+    manifest = coldstart.load(run).ledger
+    steps = Steps.of(manifest, next(events.glob("local-*")), seconds, cores())
+    fits, predicts = steps.tasks["fit"], steps.tasks["predict"]
+    longest = [max(fits), f"{max(predicts):.2g} ({max(predicts) / sum(predicts):.1%})"]
+    shared = [round(steps.work), steps.serial, steps.seconds_on(math.inf), *longest, steps.seconds_on(64)]
+    return [millions, *(manifest.timings[stage] for stage in STAGES), seconds, peak, *shared]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("millions", type=int, nargs="+")
+    parser.add_argument("millions", type=float, nargs="+")
     parser.add_argument("--models", default="bkt,pfa")
     parser.add_argument("--shape", choices=SHAPES, default="plain")
     parser.add_argument("--folder", type=Path, default=Path("runs/scale"))
     parser.add_argument("--night", action="store_true", help="Then time frozen scoring on the last log.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    log, run = arguments.folder / "log", arguments.folder / "run"
-    print("| Responses | prepare | fit | evaluate | report | In all |\n|--:|--:|--:|--:|--:|--:|")
-    for millions in arguments.millions:
-        for folder in (log, run):
-            shutil.rmtree(folder, ignore_errors=True)
-        write_log(log, millions * 1_000_000, arguments.shape)
-        stages = [
-            measured(
-                "prepare", log, "--out", run, "--models", arguments.models, *(f"--set={one}" for one in arguments.set)
-            )
-        ]
-        stages += [measured(stage, run) for stage in ("fit", "evaluate", "report")]
-        cells = " | ".join(f"{seconds:.0f} s, {peak:.1f} GB" for seconds, peak in stages)
-        print(f"| {millions} million | {cells} | {sum(seconds for seconds, _ in stages):.0f} s |", flush=True)
+    print_table(HEADER, (row(millions, arguments) for millions in arguments.millions))
     if arguments.night:
-        print(night(log, run))
+        print(night(arguments.folder / "log", arguments.folder / "run"))
 
 
 if __name__ == "__main__":

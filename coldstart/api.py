@@ -82,6 +82,9 @@ def _as_logs(given: Any, cleanup: ExitStack) -> list[str]:
     if isinstance(given, pd.DataFrame):
         return [cleanup.enter_context(as_file(given))]
     if hasattr(given, "createGlobalTempView"):
+        from kt_spark.engine.session import refuse_spark_connect
+
+        refuse_spark_connect()
         view = f"coldstart_{uuid.uuid4().hex}"
         given.createGlobalTempView(view)
         cleanup.callback(given.sparkSession.catalog.dropGlobalTempView, view)

@@ -10,6 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -134,6 +135,17 @@ def _conclude(results: Results) -> None:
 
     show_results(results)
     raise typer.Exit(EXIT_STATUS[str(results.ledger.status)])
+
+
+@app.command()
+def status(run: Run) -> None:
+    """Exit with the status that a finished run ended with. For schedulers that spark-submit does not pass it on to."""
+    from coldstart.monitoring.gates import EXIT_STATUS
+    from kt_core.storage.run_folder import RunFolder
+
+    ended = str(RunFolder.of(run).read_finished().status)
+    console.show(ended)
+    raise typer.Exit(EXIT_STATUS[ended])
 
 
 @app.command()
@@ -264,10 +276,11 @@ def warm_up() -> None:
     warming.warm_up()
 
 
-def run_command(arguments: Sequence[str]) -> int:
+def run_command(arguments: Sequence[str], around: AbstractContextManager[None] | None = None) -> int:
     """Run a command line, and return its exit status."""
     try:
-        app(list(arguments), prog_name="coldstart")
+        with around or nullcontext():
+            app(list(arguments), prog_name="coldstart")
     except SystemExit as stop:
         if stop.code in (130, signal.SIGTERM):  # Typer's status for Ctrl-C, and Ray's for a polite kill.
             console.say("Stopped. Run the same command to resume.")
@@ -291,6 +304,11 @@ def main(command: str | None = None) -> None:
     # Ray's crash handler would take that signal over, and leave it to kill the process once Ray has stopped.
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    status = run_command([*filter(None, [command]), *sys.argv[1:]])
+    if command is None:
+        ended = run_command(sys.argv[1:])
+    else:
+        from kt_spark.engine.session import submitted
+
+        ended = run_command([command, *sys.argv[1:]], submitted())
     gc.freeze()  # Or Python walks every object that it loaded once more before it exits.
-    sys.exit(status)
+    sys.exit(ended)

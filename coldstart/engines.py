@@ -15,6 +15,7 @@ from kt_core.errors import ColdstartError
 from kt_core.progress import Progress
 from kt_core.settings import Settings
 from kt_core.shipping import copy_packages
+from kt_core.storage.sharing import Landmark
 from kt_ray.engine import cluster
 from kt_ray.models.neural.base import NeuralModel
 
@@ -38,6 +39,7 @@ class Engines:
         # Engines start and stop here, beside other work. Ray's processes die with the thread that started them.
         self._beside = ThreadPoolExecutor(1)
         self._stopping: list[Future[None]] = []
+        self.seen_by_ray: list[Landmark] = []
 
     def __enter__(self) -> Self:
         return self
@@ -56,6 +58,7 @@ class Engines:
         from kt_spark.engine import session
         from kt_spark.engine.spark import SparkEngine
 
+        session.refuse_spark_connect()
         if session.is_given():
             return SparkEngine(session.borrow())
         session.check_java()
@@ -63,6 +66,11 @@ class Engines:
         self._cleanup.callback(session.stop_embedded)
         with ThreadPoolExecutor(1) as other:  # On the main thread, PySpark would take over Ctrl-C for good.
             return SparkEngine(other.submit(session.start_embedded, self._settings.spark, scratch, sockets).result())
+
+    @property
+    def is_ray_embedded(self) -> bool:
+        """Whether it runs on this machine alone, or would."""
+        return self._settings.ray.address is None and (cluster.is_embedded() or not cluster.is_given())
 
     def start_ray_meanwhile(self, models: Sequence[Model] = ()) -> None:
         """If Ray is to be embedded, start it, and have its workers load what these models need."""

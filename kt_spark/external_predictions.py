@@ -24,7 +24,7 @@ from kt_core.storage.workspace import Workspace
 from kt_spark.arrays import columns_of, numbers, plain
 from kt_spark.engine.distributed import Distributed, Engine
 from kt_spark.engine.exchange import Exchange, Parcel, join_tables, split_table
-from kt_spark.logs.files.listing import Snapshot
+from kt_spark.logs.files.snapshot import Snapshot
 from kt_spark.logs.recognise import open_table
 from kt_spark.logs.values.ids import canonical_ids
 from kt_spark.stored_responses import StoredResponses

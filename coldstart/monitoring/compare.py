@@ -136,7 +136,7 @@ def _what_differs(before: RunTables, after: RunTables) -> list[str]:
     def facts(run: RunTables) -> dict[str, object]:
         manifest = run.manifest
         return {
-            "data": {name: log["fingerprint"][:12] for name, log in manifest["inputs"].items()},
+            "data": {name: system["digest"][:12] for name, system in manifest["systems"].items()},
             "window": {name: manifest["window"][name] for name in ("since", "until")},
             "settings": {
                 name: value for name, value in manifest["settings"].items() if name not in ("out", "since", "until")

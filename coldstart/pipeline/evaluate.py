@@ -5,6 +5,7 @@ from __future__ import annotations
 from coldstart import console
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
+from coldstart.pipeline.shared_disks import require_spark_sees
 from kt_core.errors import InputError, RunFolderError
 from kt_core.manifest import EvaluateStage, digest
 from kt_core.schemas import RESULT_TABLES
@@ -29,6 +30,7 @@ def evaluate(run: OpenRun, again: bool = False) -> None:
             )
     run.folder.check(manifest.predictions())
     with console.stage("evaluate", manifest.timings) as progress, run.engines.spark().reporting(progress):
+        require_spark_sees(run)
         has_own_folds = all("fold" in log.columns for log in manifest.inputs.values())
         tables, facts = evaluate_predictions(
             run.engines.spark(),

@@ -19,6 +19,7 @@ from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.predict import predict
 from coldstart.pipeline.release import release_digest
 from coldstart.pipeline.requests import ModelRequest
+from coldstart.pipeline.shared_disks import require_ray_sees, require_spark_sees
 from coldstart.pipeline.train import train
 from kt_core.errors import RunFolderError
 from kt_core.manifest import Fit, Stage, count_rows, digest
@@ -49,6 +50,8 @@ def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) ->
         return
 
     with console.stage("fit", manifest.timings) as progress:
+        if any(request.model for request in to_do.values()):
+            require_ray_sees(run)
         made = {name: _new_fit(run, name, request) for name, request in to_do.items()}
         train(run, {name: (made[name], one) for name, one in to_do.items() if one.kind == "fitted"}, again, progress)
         predict(run, {name: (made[name], one) for name, one in to_do.items() if one.model}, progress)
@@ -122,6 +125,7 @@ def _join_given(run: OpenRun, name: str, request: ModelRequest, made: Fit) -> No
     assert request.given is not None
     n_systems = sum(1 for facts in run.manifest.systems.values() if facts.rows.kept)
     allow_missing = run.settings.evaluation.missing_predictions == "shared_rows"
+    require_spark_sees(run, request.snapshot.files if request.snapshot else ())
     stored = StoredResponses(run.folder, responses.whole_files(run))
     given = ExternalPredictions(
         run.engines.spark(), stored, name, request.given, request.snapshot, n_systems, allow_missing

@@ -13,7 +13,7 @@ from coldstart.engines import Engines
 from coldstart.monitoring.saved_models import SourceRun
 from coldstart.monitoring.window import Window
 from coldstart.pipeline.release import versions
-from kt_core.errors import InputError, RunFolderError, SettingsError
+from kt_core.errors import InputError, RunFolderError, SettingsError, SetupError
 from kt_core.manifest import Manifest, Stage
 from kt_core.settings import Settings
 from kt_core.storage.draft import UNLISTED, Draft
@@ -103,7 +103,7 @@ def opened(
             run.commit()
             for path in draft.set_unlisted_files_aside():
                 console.say(f"{path} is no part of this run, so it was moved into {folder.root / UNLISTED}.")
-    except (SettingsError, InputError):
+    except (SettingsError, InputError, SetupError):
         if not existed and all(entry.base_name.startswith(".") for entry in folder.root.entries()):
             folder.root.remove()  # A mistyped command leaves nothing behind.
         raise

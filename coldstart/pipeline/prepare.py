@@ -18,6 +18,7 @@ from coldstart.monitoring.window import Window, microseconds
 from coldstart.pipeline import responses
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
+from coldstart.pipeline.shared_disks import require_ray_sees, require_spark_sees
 from kt_core.column_names import LOGGED
 from kt_core.errors import ColdstartError, EmptyWindowError, InputError, SettingsError, suggest
 from kt_core.manifest import InputFacts, Manifest, PrepareStage, RowAccount, SystemFacts, digest
@@ -114,6 +115,9 @@ def prepare(run: OpenRun, to_fit: Sequence[Model] = ()) -> None:
         study = replace(study, saved_skills=skills, spellings=run.source.students.spellings())
 
     with console.stage("prepare", run.manifest.timings) as progress, ExitStack() as cleanup:
+        require_spark_sees(run, (file for one in sources.values() if one.snapshot for file in one.snapshot.files))
+        if to_fit:
+            require_ray_sees(run)
         spark, logs = run.engines.spark(), {}
         cleanup.enter_context(spark.reporting(progress))
         for name, source in sources.items():

@@ -14,7 +14,8 @@ from kt_core.manifest import ModelDescription
 from kt_core.settings import GivenPredictions, Settings
 from kt_ray.models.base import Model
 from kt_ray.tasks.saving import SavedFit
-from kt_spark.logs.files.listing import Snapshot, list_files
+from kt_spark.logs.files.listing import list_files
+from kt_spark.logs.files.snapshot import Snapshot
 
 REFIT = "-refit"
 

@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 8
+from kt_core.jit import LANES
+
 _INDEX = ir.IntType(32)
 
 

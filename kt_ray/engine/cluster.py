@@ -38,6 +38,11 @@ def is_given() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
+def is_embedded() -> bool:
+    """Whether Ray, if it runs in this process, was confined to this machine."""
+    return _imported_for_loopback
+
+
 def confine_to_loopback() -> None:
     """Must come before Ray is imported."""
     global _imported_for_loopback
@@ -89,7 +94,6 @@ def start_embedded(settings: Ray, scratch: Path) -> None:
 def join(address: str, packages: list[Path]) -> None:
     import ray
 
-    # Under `auto`, RAY_ADDRESS says where the cluster is. Ray lets any other address that it is given stand.
     try:
         ray.init(address=address, runtime_env={"py_modules": list(map(str, packages))}, logging_level=logging.ERROR)
     except (ConnectionError, ray.exceptions.AuthenticationError) as error:

@@ -82,12 +82,13 @@ def _client(address: str) -> Any:
 def _follow(client: Any, job: str, settings: Ray, report: Callable[[int], None]) -> tuple[Any, str]:
     """The job's last state and its log. It runs on while the head cannot be reached, so a failed poll is repeated."""
     last_heard = last_count = time.monotonic()
+    is_in_contact = True
     while True:
         try:
             state = client.get_job_info(job)
             if state.status.is_terminal():
                 return state, "" if state.status == "SUCCEEDED" else client.get_job_logs(job)
-            last_heard = time.monotonic()
+            last_heard, is_in_contact = time.monotonic(), True
             if last_heard - last_count >= _SECONDS_BETWEEN_COUNTS:
                 last_count = last_heard
                 report(max(map(int, _DONE.findall(client.get_job_logs(job))), default=0))
@@ -99,6 +100,9 @@ def _follow(client: Any, job: str, settings: Ray, report: Callable[[int], None])
                         f" Its job {job} may still be running: stop it there, and run the same command to resume."
                     )
                 ) from None
+            if is_in_contact:
+                print(f"Ray did not answer. Asking again for {settings.lost_contact_seconds:g} s.", file=sys.stderr)
+            is_in_contact = False
         time.sleep(_POLL_SECONDS)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import ray
 from ray.autoscaler.sdk import request_resources
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kt_core.errors import ColdstartError, SetupError
 from kt_core.progress import Progress
@@ -72,9 +73,10 @@ def run_tasks(tasks: Sequence[Task], settings: Ray, progress: Progress, owns_mac
             if task.own_code is not None:
                 # A worker keeps the modules that it has imported, and Ray starts new workers for a new environment.
                 options["runtime_env"] = {"env_vars": {"COLDSTART_OWN_CODE": task.own_code}}
-            pending.append(_remote(bool(needs.get("num_gpus"))).options(**options).remote(task))
+            remote = _remote(bool(needs.get("num_gpus")))
+            pending += [remote.options(**options | place).remote(task) for place in _places_for(task)]
         while pending:
-            progress(len(tasks) - len(pending), len(tasks))
+            progress(max(0, len(tasks) - len(pending)), len(tasks))
             done, pending = ray.wait(pending)
             ray.get(done)
         progress(len(tasks), len(tasks))
@@ -85,6 +87,14 @@ def run_tasks(tasks: Sequence[Task], settings: Ray, progress: Progress, owns_mac
     finally:
         for reference in pending:
             ray.cancel(reference, force=True)
+
+
+def _places_for(task: Task) -> list[dict[str, Any]]:
+    if not task.on_every_node:
+        return [{}]
+    working = (node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
+    # With no core to wait for, it runs at once on a busy node too.
+    return [{"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(one, soft=True)} for one in working]
 
 
 def extra_at_once(n_fits: int, cores: int) -> int:

@@ -17,6 +17,7 @@ class Task(ABC):
     own_code: str | None
     # Whether it fits a model of the whole log. Such tasks are few and long, so they are started first.
     is_long: bool = False
+    on_every_node: bool = False
 
     @property
     @abstractmethod

@@ -94,7 +94,7 @@ class Engine(ABC):
         return self.spread(bundles, n_tasks)
 
 
-def without_errors(found: list[Item | ColdstartError]) -> list[Item]:
+def without_errors(found: Sequence[Item | ColdstartError]) -> list[Item]:
     """Tasks return an error in the user's input as a value: raised, it would be retried and then mangled.
 
     This raises it on the driver, and raises the same one whichever task met it first.

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pyspark
@@ -33,6 +34,24 @@ warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  
 def is_given() -> bool:
     """If so, it is theirs to configure and stop."""
     return "PYSPARK_GATEWAY_PORT" in os.environ or SparkContext._active_spark_context is not None
+
+
+def refuse_spark_connect() -> None:
+    """PySpark sets the second of these once a process has made a session through Spark Connect."""
+    if "SPARK_REMOTE" in os.environ or "SPARK_CONNECT_MODE_ENABLED" in os.environ:
+        raise SetupError(
+            "This process uses Spark Connect, which has no SparkContext, and coldstart needs one. Run it with "
+            "spark-submit --master (not --remote), or on a cluster with dedicated access. To use embedded Spark, "
+            "unset SPARK_REMOTE and start a new Python process."
+        )
+
+
+@contextmanager
+def submitted() -> Iterator[None]:
+    """For a script that spark-submit runs. YARN fails a driver that has no context after 100 seconds."""
+    refuse_spark_connect()
+    with SparkContext.getOrCreate() if is_given() else nullcontext():
+        yield
 
 
 def check_java() -> None:

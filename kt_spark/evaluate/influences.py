@@ -20,8 +20,8 @@ from kt_spark.evaluate.buckets import Buckets, locate
 from kt_spark.evaluate.intervals import MIN_STUDENTS
 from kt_spark.evaluate.line_up import Members
 from kt_spark.evaluate.metrics import AUC, AUC_WITHIN_FOLD, BRIER, EPSILON, MEANS, N_METRICS, RMSE, mean_terms
-from kt_spark.evaluate.rank import IN_FOLD, POOLED, Ranking
-from kt_spark.evaluate.spans import Spans
+from kt_spark.evaluate.rank import Ranking
+from kt_spark.evaluate.spans import IN_FOLD, POOLED, Spans
 
 Array = NDArray[Any]
 

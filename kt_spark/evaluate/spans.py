@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kt_core.jit.simd import LANES
+from kt_core.jit import LANES
 from kt_core.ranges import parse_range
+
+# In each of its ranges a row has two places: among all the rows with the other answer, and among those of its fold.
+POOLED, IN_FOLD = 0, 1
 
 
 class Spans(NamedTuple):

@@ -21,7 +21,8 @@ from kt_spark.logs.files.container import LIST_SEPARATOR, Batch, Container, Shar
 from kt_spark.logs.files.delimited import Delimited
 from kt_spark.logs.files.headers import normalised, places_of, skill_model_of
 from kt_spark.logs.files.kinds import open_container
-from kt_spark.logs.files.listing import LogFile, changed_while_read
+from kt_spark.logs.files.listing import LogFile
+from kt_spark.logs.files.snapshot import changed_while_read
 from kt_spark.logs.files.streams import explained
 from kt_spark.logs.formats.layout import FILE_NAME, ROW_NUMBER, ColumnSearch, Layout, match
 from kt_spark.logs.values.cells import as_text, is_number_or_time

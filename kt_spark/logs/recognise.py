@@ -16,7 +16,8 @@ from kt_spark.logs.files.archives import unpacked
 from kt_spark.logs.files.container import Container, Share
 from kt_spark.logs.files.headers import places_of
 from kt_spark.logs.files.kinds import open_container
-from kt_spark.logs.files.listing import Listing, LogFile, Snapshot, fingerprint, list_files
+from kt_spark.logs.files.listing import Listing, LogFile, list_files
+from kt_spark.logs.files.snapshot import Snapshot, fingerprint
 from kt_spark.logs.files.streams import explained
 from kt_spark.logs.formats.declarations import FORMATS, PLAIN, PLAIN_DEFAULTS, SKILLS_TABLE, SideTable
 from kt_spark.logs.formats.layout import (

@@ -17,8 +17,19 @@ from kt_spark.logs.formats.lookup import Lookup
 from kt_spark.logs.values.ids import loose_form
 from kt_spark.logs.values.times import TIME_COLUMNS
 
+# The tables that this process read last, and what it made of them. A worker's next task is of the same log.
+_last_read: tuple[dict[str, tuple[LogFile, Decoder]], dict[str, Lookup]] = ({}, {})
 
-def read_side_table(name: str, file: LogFile, decoder: Decoder) -> Lookup:
+
+def read_side_tables(tables: dict[str, tuple[LogFile, Decoder]]) -> dict[str, Lookup]:
+    """By name. A `LogFile` is equal to another only if the file has not changed between them."""
+    global _last_read
+    if tables != _last_read[0]:
+        _last_read = tables, {name: _read(name, *table) for name, table in tables.items()}
+    return _last_read[1]
+
+
+def _read(name: str, file: LogFile, decoder: Decoder) -> Lookup:
     table = pa.Table.from_batches(decoder.decode([Piece(0, file)]), decoder.schema)
     if broken := table.filter(table["problem"].is_valid()).slice(0, 1).to_pylist():
         raise InputError(f"{file}, row {broken[0]['row']}: {broken[0]['problem']}")

@@ -13,12 +13,13 @@ from kt_core.settings import Reading
 from kt_spark.arrays import Columns, columns_of
 from kt_spark.engine.distributed import Distributed, Engine, without_errors
 from kt_spark.logs.decode import Decoder
-from kt_spark.logs.files.listing import LogFile, Snapshot
+from kt_spark.logs.files.listing import LogFile
+from kt_spark.logs.files.snapshot import Snapshot
 from kt_spark.logs.formats.declarations import SKILLS_TABLE
 from kt_spark.logs.formats.layout import Layout
 from kt_spark.logs.formats.lookup import Lookup
 from kt_spark.logs.pieces import pieces_of
-from kt_spark.logs.side_tables import read_side_table, with_skills
+from kt_spark.logs.side_tables import read_side_tables, with_skills
 from kt_spark.logs.values.dates import Clock
 
 if TYPE_CHECKING:
@@ -60,8 +61,7 @@ class Reader:
 
     def derived(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Columns]:
         """With the format's own rules applied."""
-        sides = {name: read_side_table(name, *table) for name, table in self.side_tables.items()}
-        sides |= {"references": self.references} if self.references else {}
+        sides = read_side_tables(self.side_tables) | ({"references": self.references} if self.references else {})
         derive = self.layout.format.derive
         for log in map(self.by_role, batches):
             if derive is not None:

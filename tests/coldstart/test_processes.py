@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +27,7 @@ from tests.helpers import (
     command,
     in_order,
     times_written,
+    wait_until,
     write,
 )
 
@@ -41,14 +41,6 @@ def marked(mark):
         with suppress(psutil.Error):
             if process.environ().get("TEST_MARK") == mark:
                 found.append(process)
-    return found
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
     return found
 
 
@@ -122,10 +114,14 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(cli, finished, log_fil
     assert "Traceback" not in (tmp_path / "said").read_text()
     with pytest.raises(coldstart.ColdstartError, match="not finished"):
         coldstart.load(run)
-    done = {path.name: time for path, time in times_written(run, "[!.]*.parquet").items()}
-    done = {name: time for name, time in done.items() if name.startswith(("own.", "part-"))}
+
+    def written():
+        found = times_written(run, "[!.]*.parquet").items()
+        return {(path.parent.name, path.name, time) for path, time in found if path.parent.name in ("own", "responses")}
+
+    done = written()
     cli(*arguments)
-    assert len(done) == 4 and done.items() < {path.name: time for path, time in times_written(run).items()}.items()
+    assert len(done) == 4 and done < written()
     same_as_finished(coldstart.load(run), finished, "pfa")
     assert len(coldstart.load(run).predictions) == 2 * len(finished.responses)
 
@@ -173,7 +169,7 @@ def test_a_disk_that_fills_at_any_stage_loses_nothing(finished, log_file, tmp_pa
         log, disk, kept = sys.argv[1:]
         subprocess.run(["mount", "-t", "tmpfs", "tmpfs", disk], check=True)
         with coldstart.session():
-            for kilobytes in (32, 320, 512, 1024, 16384):
+            for kilobytes in (32, *range(400, 1200, 80), 16384):
                 subprocess.run(["mount", "-o", f"remount,size={kilobytes}k", disk], check=True)
                 with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(io.StringIO()):
                     status = run_command(["run", log, "--out", disk, "--models", "pfa", "--set", "groups=school"])
@@ -189,7 +185,9 @@ def test_a_disk_that_fills_at_any_stage_loses_nothing(finished, log_file, tmp_pa
         *private, sys.executable, "-c", script, log_file, tmp_path / "disk", tmp_path / "run"
     ).stdout.splitlines()
     stages = [re.fullmatch(r"1 (\w+): started Error: a disk is full.*", line) for line in failures]
-    assert [stage and stage[1] for stage in stages] == ["prepare", "fit", "evaluate", "report"], failures
+    assert list(dict.fromkeys(stage and stage[1] for stage in stages)) == ["prepare", "fit", "evaluate", "report"], (
+        failures
+    )
     assert last.startswith("0 ")
     same_as_finished(coldstart.load(tmp_path / "run"), finished, "pfa")
     pd.testing.assert_frame_equal(

@@ -1,9 +1,8 @@
-"""Which files a LOG names, and whether they have changed."""
+"""Which files a LOG names."""
 
 from __future__ import annotations
 
 import glob
-import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ _DATA_FILE = re.compile(
 )
 # What Spark, Hadoop, EMR and Excel leave beside the data.
 _MARKER = re.compile(r"^_(SUCCESS|metadata|common_metadata|started|committed)|_\$folder\$$|^~\$")
-_BYTES_PER_READ = 1 << 20
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".parquet", ".pq", ".feather", ".xlsx")
 
 Partition = tuple[tuple[str, str], ...]
@@ -171,72 +169,3 @@ def _add_folder(folder: Location, listing: Listing) -> None:
             listing.files.append(LogFile.of(folder, entry))
         else:
             listing.skipped.append(str(folder.at(entry.path)))
-
-
-def fingerprint(files: list[LogFile]) -> str:
-    """Local files by their content as far as its listed size, so that a copy is the same log. Objects by size and
-    time of upload."""
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(repr((file.location.name, file.partition, file.size)).encode())
-        if not file.location.is_local:
-            digest.update(repr((str(file.location), file.modified)).encode())
-            continue
-        try:
-            with open(file.location.path, "rb") as stream:
-                for start in range(0, file.size, _BYTES_PER_READ):
-                    digest.update(stream.read(min(_BYTES_PER_READ, file.size - start)))
-        except OSError as error:
-            raise InputError(f"Cannot read {file.location}: {error.strerror}. Check its permissions.") from None
-    return digest.hexdigest()
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """Files as they were before they were read."""
-
-    files: list[LogFile]
-    fingerprint: str
-
-    @classmethod
-    def of(cls, files: list[LogFile]) -> Snapshot:
-        return cls(files, fingerprint(files))
-
-    def confirmed_fingerprint(self) -> str | None:
-        """For after the reading. None if rows were appended meanwhile, since some of those may have been read.
-
-        After any other change, what was read may be a mixture of two versions, so that raises.
-        """
-        changed, now = self._changed()
-        if not changed:
-            return self.fingerprint
-        have_grown = all(
-            file.location.is_local and file.location.path in now and now[file.location.path].size > file.size
-            for file in changed
-        )
-        if have_grown and fingerprint(self.files) == self.fingerprint:
-            return None
-        raise changed_while_read(changed[0])
-
-    def confirm_unchanged(self) -> None:
-        if changed := self._changed()[0]:
-            raise changed_while_read(changed[0])
-
-    def _changed(self) -> tuple[list[LogFile], dict[str, LogFile]]:
-        """The files that have changed, and all of them as they are now, by path."""
-        folders = {file.location.parent.path: file.location.parent for file in self.files}
-        listed = {file.location.path for file in self.files}
-        now = {
-            entry.path: LogFile.of(folder, entry)
-            for folder in folders.values()
-            for entry in folder.entries()
-            if entry.path in listed
-        }
-        return [file for file in self.files if not file.is_same_as(now.get(file.location.path))], now
-
-
-def changed_while_read(file: LogFile) -> InputError:
-    return InputError(
-        f"{file.location} changed while it was being read, or is not the same on every machine. "
-        "Run the command again once it is complete."
-    )

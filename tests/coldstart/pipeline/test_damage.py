@@ -234,20 +234,21 @@ def test_an_overwrite_that_is_refused_late_loses_nothing(cli, study, tmp_path, f
     assert contents(run) == before
 
 
-@pytest.mark.parametrize(
-    ("step", "writers"), [("write_responses", "Spark's executors"), ("run_tasks", "Ray's workers")]
-)
-def test_files_that_went_to_a_workers_own_disk_stop_the_run(cli, study, tmp_path, monkeypatch, step, writers):
+@pytest.mark.parametrize("folder", ["responses", "training", "models/*", "predictions"])
+def test_files_that_went_to_a_workers_own_disk_stop_the_run(cli, study, tmp_path, monkeypatch, folder):
     """To the driver, such a file is one that a task reported and that is not there."""
     from coldstart import engines
     from coldstart.pipeline import responses
 
-    owner, pattern = {"write_responses": (responses, "responses"), "run_tasks": (engines.Engines, "predictions")}[step]
+    by_spark = folder in ("responses", "training")
+    owner, step = (responses, "write_responses") if by_spark else (engines.Engines, "run_tasks")
+    writers = "Spark's executors" if by_spark else "Ray's workers"
     real = getattr(owner, step)
 
     def with_one_file_elsewhere(*arguments):
         made = real(*arguments)
-        next(tmp_path.glob(f".work/*/{pattern}/*.parquet")).unlink()
+        for path in list(tmp_path.glob(f".work/*/{folder}/*.parquet"))[:1]:
+            path.unlink()
         return made
 
     monkeypatch.setattr(owner, step, with_one_file_elsewhere)
