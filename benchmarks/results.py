@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import coldstart
 from coldstart.report.exports import to_markdown
 from coldstart.report.findings import holds
-from coldstart.report.view import SystemView
+from coldstart.report.view import SystemView, views_of
 from kt_core.hashing import hash_text
 
 
@@ -58,7 +58,7 @@ def against_dkvmn(view: SystemView, model: str) -> dict[str, str]:
 
 def main(path: str) -> None:
     run = coldstart.load(path)
-    views = {system: SystemView(run, system) for system in run.systems}
+    views = {view.system: view for view in views_of(run)}
     tables = [
         pd.DataFrame(finding(view, scope) for scope in ("overall", "top_skills") for view in views.values()),
         pd.DataFrame(against_dkvmn(views["assistments2009"], model) for model in run.models),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from coldstart.report.charts import Chart
 from coldstart.report.findings import findings
 from coldstart.report.system_charts import charts_of
-from coldstart.report.view import SystemView
+from coldstart.report.view import views_of
 from coldstart.run_tables import RunTables
 
 
@@ -22,9 +22,9 @@ class Results(RunTables):
     @property
     def findings(self) -> dict[str, list[str]]:
         """For each system, the sentences that open the report."""
-        return {system: [" ".join(pair) for pair in findings(SystemView(self, system))] for system in self.systems}
+        return {view.system: [" ".join(pair) for pair in findings(view)] for view in views_of(self)}
 
     @property
     def charts(self) -> dict[str, Chart]:
         """The charts, by the names of their files. Each shows itself in a notebook."""
-        return charts_of([SystemView(self, system) for system in self.systems])
+        return charts_of(views_of(self))

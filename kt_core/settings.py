@@ -230,6 +230,7 @@ class Settings(Reading):
     predictions: dict[str, GivenPredictions] = {}
     max_training_responses: Positive | Literal["all"] = 2_000_000
     evaluation: Evaluation = Evaluation()
+    max_systems_drawn: Positive = 10
 
     since: str | None = None
     until: str | None = None

@@ -5,15 +5,16 @@ from coldstart.report.exports import exported_tables
 from coldstart.report.page import render_report
 from coldstart.report.system_charts import charts_of
 from coldstart.report.tables import tables_of
-from coldstart.report.view import SystemView
+from coldstart.report.view import has_too_many_systems_to_draw, views_of
 from coldstart.run_tables import RunTables
 from kt_core.storage import paths
 
 
 def report_files(results: RunTables) -> dict[str, bytes]:
     """By path."""
-    views = [SystemView(results, system) for system in results.systems]
-    with drawing({name: chart.spec for name, chart in charts_of(views).items()}) as drawn:
+    views = views_of(results)
+    charts = {} if has_too_many_systems_to_draw(results) else charts_of(views)
+    with drawing({name: chart.spec for name, chart in charts.items()}) as drawn:
         tables = [tables_of(view) for view in views]
         files = {paths.REPORT: render_report(results, views, tables).encode()}
         if views:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -47,14 +48,17 @@ def students(view: SystemView) -> Table:
 def _by_opportunity(view: SystemView, metric: str) -> pd.DataFrame:
     spans = [label for label in view.settings.opportunities if label not in (view.early, view.late, "all")]
     spans = spans or view.settings.ranges()
-    rows = view.table("metrics", metric=metric, scope=["top_skills", "skill"])
-    rows = rows[rows["skill"].isna() | rows["skill"].isin(view.top_skills)]
-    wide = rows.assign(skill=rows["skill"].fillna("")).pivot(
-        index=["skill", "model"], columns="opportunities", values="value"
-    )
-    order = pd.MultiIndex.from_product([["", *sorted(view.top_skills)], view.models], names=["skill", "model"])
-    wide = wide.reindex(index=order, columns=spans).rename(index={"": MEAN}, level="skill")
-    return wide.set_axis(list(map(_at, spans)), axis=1).reset_index()
+    of_skills = view.table("metrics", metric=metric, skill=view.top_skills)
+    values = of_skills.set_index(["skill", "model", "opportunities"])["value"].to_dict()
+    rows = [
+        [MEAN, model, *(view.estimate(model, s, "top_skills", metric).value for s in spans)] for model in view.models
+    ]
+    rows += [
+        [skill, model, *(values.get((skill, model, span), math.nan) for span in spans)]
+        for skill in sorted(view.top_skills)
+        for model in view.models
+    ]
+    return pd.DataFrame(rows, columns=["skill", "model", *map(_at, spans)])
 
 
 def auc(view: SystemView) -> Table:

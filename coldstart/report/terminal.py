@@ -10,7 +10,7 @@ import pandas as pd
 from coldstart.console import show, show_table
 from coldstart.report import tables
 from coldstart.report.findings import findings
-from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
+from coldstart.report.view import FINDINGS_METRIC, Estimate, has_too_many_systems_to_draw, views_of
 from coldstart.run_tables import RunTables
 from kt_core.settings import Evaluation
 
@@ -22,8 +22,9 @@ _ROWS_SHOWN = 20
 
 
 def show_results(results: RunTables) -> None:
-    views = [SystemView(results, system) for system in results.systems]
-    for view in views:
+    views = views_of(results)
+    are_many = has_too_many_systems_to_draw(results)
+    for view in [] if are_many else views:
         if len(views) > 1:
             show(f"\n=== {view.system} ===")
         for table in (build(view) for build in (*tables.PAPER, tables.overall)):
@@ -36,6 +37,8 @@ def show_results(results: RunTables) -> None:
             show("\n" + textwrap.fill(f"{heading} {text}", _WIDTH))
     if len(views) > 1:
         show_table(*tables.across_systems(views)[1:])
+    if are_many:
+        show("\nEach system's findings and charts are in the report. For files in figures/, raise max_systems_drawn.")
     verdicts = results.gates
     if verdicts["gates"]:
         show_table(f"Gates: {verdicts['status']}", gate_table(verdicts["gates"]).head(_ROWS_SHOWN))

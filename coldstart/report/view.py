@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from coldstart.configuration.catalog import EXPLANATION
 from coldstart.run_tables import RunTables
+from kt_core.grouping import Index
 from kt_core.ranges import single_opportunities
 
 FINDINGS_METRIC = "auc_within_fold"
@@ -44,13 +48,41 @@ class Estimate(NamedTuple):
         return cls(row.value, row.low, row.high)
 
 
+class _BySystem:
+    """A run's tables, each read once and sorted into its systems."""
+
+    def __init__(self, results: RunTables) -> None:
+        self._results = results
+        self._tables: dict[str, tuple[pa.Table, dict[str, Index]]] = {}
+
+    def rows(self, name: str, system: str) -> pa.Table:
+        if name not in self._tables:
+            # With many skills and models, their differences are tens of millions of rows, which no report shows.
+            table = self._results.read(name, filters=[("scope", "!=", "skill")] if name == "differences" else None)
+            names = table["system"].combine_chunks().dictionary_encode()
+            places = pd.Series(names.indices).groupby(names.indices.to_numpy()).indices
+            self._tables[name] = table.combine_chunks(), {names.dictionary[k].as_py(): places[k] for k in places}
+        table, rows = self._tables[name]
+        return table if len(rows) == 1 and system in rows else table.take(rows.get(system, np.empty(0, np.int64)))
+
+
+def views_of(results: RunTables) -> list[SystemView]:
+    tables = _BySystem(results)
+    return [SystemView(results, system, tables) for system in results.systems]
+
+
+def has_too_many_systems_to_draw(results: RunTables) -> bool:
+    return len(results.systems) > results.ledger.settings.get("max_systems_drawn", math.inf)
+
+
 class SystemView:
-    def __init__(self, results: RunTables, system: str) -> None:
+    def __init__(self, results: RunTables, system: str, tables: _BySystem) -> None:
+        self._rows = cache(lambda name: tables.rows(name, system))
         self.results, self.system, self.settings = results, system, results.evaluation
         self.early, self.late = self.settings.early, self.settings.late
         self.singles = single_opportunities(self.settings.ranges())
         self.top_skills = results.top_skills(system)
-        self._lookups: dict[str, dict[tuple[str, ...], Estimate]] = {}
+        self._lookups: dict[tuple[str, str], dict[tuple[str, ...], Estimate]] = {}
 
     @cached_property
     def explains(self) -> bool:
@@ -71,32 +103,34 @@ class SystemView:
 
     def table(self, name: str, **equal: Any) -> pd.DataFrame:
         """This system's rows of a table, where each named column has the value given, or one of a list."""
-        table = self.results.table(name)
-        keep = table["system"] == self.system
-        for column, value in equal.items():
-            keep &= table[column].isin(value) if isinstance(value, list) else table[column] == value
-        return table[keep]
+        return self._selected(name, equal).to_pandas(use_threads=False)
 
-    def _lookup(self, name: str, *keys: str) -> dict[tuple[str, ...], Estimate]:
-        if name not in self._lookups:
-            rows = self.table(name, scope=["overall", "top_skills", "all_skills"])
-            self._lookups[name] = {
-                tuple(getattr(row, key) for key in keys): Estimate.of(row) for row in rows.itertuples()
-            }
-        return self._lookups[name]
+    def _selected(self, name: str, equal: dict[str, Any]) -> pa.Table:
+        table = self._rows(name)
+        for column, value in equal.items():
+            choices = pa.array(value if isinstance(value, list) else [value], table[column].type)
+            table = table.filter(pc.is_in(table[column], choices))
+        return table
+
+    def _lookup(self, name: str, metric: str, *keys: str) -> dict[tuple[str, ...], Estimate]:
+        if (name, metric) not in self._lookups:
+            rows = self._selected(name, {"metric": metric, "scope": ["overall", "top_skills", "all_skills"]})
+            labels = zip(*(rows[key].to_pylist() for key in keys), strict=True)
+            estimates = map(Estimate, *(rows[field].to_numpy().tolist() for field in Estimate._fields))
+            self._lookups[name, metric] = dict(zip(labels, estimates, strict=True))
+        return self._lookups[name, metric]
 
     def estimate(self, model: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Estimate:
-        lookup = self._lookup("metrics", "model", "opportunities", "scope", "metric")
-        return lookup.get((model, span, scope, metric), Estimate())
+        return self._lookup("metrics", metric, "model", "opportunities", "scope").get((model, span, scope), Estimate())
 
     def lead(self, model: str, over: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Estimate:
-        lookup = self._lookup("differences", "model", "baseline", "opportunities", "scope", "metric")
-        return _either_way(lookup, model, over, span, scope, metric)
+        lookup = self._lookup("differences", metric, "model", "baseline", "opportunities", "scope")
+        return _either_way(lookup, model, over, span, scope)
 
     def lead_change(self, model: str, over: str, scope: str = "overall") -> Estimate:
         """The early lead less the late one."""
-        lookup = self._lookup("lead_changes", "model", "baseline", "scope", "metric")
-        return _either_way(lookup, model, over, scope, FINDINGS_METRIC)
+        lookup = self._lookup("lead_changes", FINDINGS_METRIC, "model", "baseline", "scope")
+        return _either_way(lookup, model, over, scope)
 
     def of_pair(self, name: str, model: str, other: str, **equal: Any) -> pd.DataFrame:
         """Rows about two models, whichever of them is the baseline."""

@@ -47,7 +47,7 @@ def resolve(text: str) -> Resolved:
     try:
         filesystem, parsed = fs.FileSystem.from_uri(plain)
     except (pa.ArrowException, OSError) as error:
-        reason = str(error).replace(f"/{_STAND_IN}", path)
+        reason = str(error).splitlines()[0].replace(f"/{_STAND_IN}", path)
         raise SettingsError(redact(f"Cannot use {text}: {reason}. Check the URI.")) from None
     # An object store's path starts with its bucket. Any other starts with a slash, and its host is no part of it.
     host = authority.rpartition("@")[2] if parsed.startswith("/") else ""

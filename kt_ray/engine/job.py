@@ -62,7 +62,7 @@ def submit(tasks: Sequence[Task], settings: Ray, progress: Progress, packages: l
         raise
     if ended.status != "SUCCEEDED":
         if _REFUSED in log:
-            raise ColdstartError(log.partition(_REFUSED)[2].splitlines()[0])
+            raise SetupError(log.partition(_REFUSED)[2].splitlines()[0])
         raise RuntimeError(f"Ray job {job} ended as {ended.status}: {ended.message}\n{log[-4000:]}")
     progress(len(tasks), len(tasks))
 

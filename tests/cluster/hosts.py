@@ -39,12 +39,13 @@ class Network(ExitStack):
 
 
 class Host:
-    def __init__(self, network, name, environment, has_the_project=False):
+    def __init__(self, network, name, environment, folders=()):
+        """It sees these `folders` and the libraries, even if they lie in the project's folder or under /tmp."""
         self.name, self.address, self._network = name, network.addresses[name], network
         self._no_routes_at_death = None
         own = {"HOME": "/tmp/home", "LANG": "C.UTF-8", "PATH": f"{BIN}:{os.environ['PATH']}"}
         self.environment = own | {name: os.environ[name] for name in ("JAVA_HOME",) if name in os.environ} | environment
-        setup = self._setup(has_the_project)
+        setup = self._setup(folders)
         self._first = start_holder(network, *NAMESPACES, "--mount-proc", setup=setup)
         network.on_switch(
             f"ip link add {name} type veth peer name eth0 netns {self._first.pid}; ip link set {name} master bridge0 up"
@@ -52,9 +53,8 @@ class Host:
         no_ipv6 = "echo 1 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6"
         self.run("sh", "-ec", f"{no_ipv6}; ip address add {self.address}/24 dev eth0; ip link set eth0 up")
 
-    def _setup(self, has_the_project):
-        """The project's folder is hidden, but for the libraries, which may lie inside it or under /tmp."""
-        shown = [shlex.quote(str(path)) for path in (*([ROOT] if has_the_project else []), sys.prefix)]
+    def _setup(self, folders):
+        shown = [shlex.quote(str(path)) for path in (*folders, sys.prefix)]
         names = "".join(f"{address} {name}\n" for name, address in self._network.addresses.items())
         project = shlex.quote(str(ROOT))
         return "\n".join(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyspark
 
 from tests.cluster.hosts import Host
-from tests.helpers import wait_until
+from tests.helpers import ROOT, wait_until
 
 NAMES = ("store", "driver", "spark1", "spark2", "ray1", "ray2")
 S3_OPTIONS = "?region=us-east-1&scheme=http&endpoint_override=store:8333"
@@ -51,12 +51,15 @@ def start_cluster(network, weed):
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off",
+        # With Ray's own values it takes over five minutes to give up a task on a host that has gone silent.
+        "RAY_grpc_client_keepalive_time_ms": "10000",
+        "RAY_grpc_client_keepalive_timeout_ms": "20000",
         "PYTHONPATH": "/tmp/site",
     }
-    hosts = {}
+    hosts, folders = {}, {"driver": [ROOT], "store": [Path(weed).parent]}
     for name, address in network.addresses.items():
         own = {"SPARK_LOCAL_IP": address, "HOST_ADDRESS": address}
-        hosts[name] = host = Host(network, name, everywhere | own, has_the_project=name == "driver")
+        hosts[name] = host = Host(network, name, everywhere | own, folders.get(name, []))
         host.write("/tmp/site/sitecustomize.py", KNOWN_ADDRESS.encode())
         # With this file, Ray's API server does not ask cloud metadata addresses where it is running.
         host.write("/tmp/home/ray_bootstrap_config.yaml", b"{}")

@@ -74,7 +74,7 @@ def test_the_study_equals_the_embedded_one(hosts, finished, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("log", "out", "master", "refusal"),
+    ("source", "out", "master", "refusal"),
     [
         (
             "/tmp/logs",
@@ -87,9 +87,10 @@ def test_the_study_equals_the_embedded_one(hosts, finished, tmp_path):
     ],
     ids=["log", "run folder", "run folder for Ray"],
 )
-def test_a_path_on_the_drivers_own_disk_is_refused_before_any_work(hosts, log, out, master, refusal):
-    said = hosts["driver"].run(*submit(log, out, master=master), status=2).stderr.decode()
-    assert re.search(refusal, said) and "ShuffleMapStage" not in said and "Traceback" not in said
+def test_a_path_on_the_drivers_own_disk_is_refused_before_any_work(hosts, source, out, master, refusal):
+    done = hosts["driver"].run(*submit(source, out, master=master), status=2)
+    assert re.search(refusal, done.stdout.decode()) and b"Traceback" not in done.stdout
+    assert b"ShuffleMapStage" not in done.stderr
     hosts["driver"].run("test", "-e", "/tmp/refused", status=1)
 
 
