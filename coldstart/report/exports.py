@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -11,6 +9,7 @@ import pandas as pd
 from coldstart.report.tables import Table, across_systems
 from coldstart.report.view import SystemView
 
+_MARKDOWN = {mark: "\\" + mark for mark in "\\`*_[]<>|&~$"}
 _LATEX = {
     **{mark: "\\" + mark for mark in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -26,20 +25,22 @@ _LATEX = {
 
 def exported_tables(views: list[SystemView], tables: list[dict[str, Table]]) -> dict[str, str]:
     """One file of each kind per table, with a `system` column: the text of each, by its name."""
-    parts: dict[str, list[pd.DataFrame]] = {}
+    parts: dict[str, dict[str, pd.DataFrame]] = {}
     for view, own in zip(views, tables, strict=True):
         for table in own.values():
-            parts.setdefault(table.name, []).append(table.frame.assign(system=view.system)[["system", *table.frame]])
-    frames = {name: pd.concat(found, ignore_index=True) for name, found in parts.items()}
+            parts.setdefault(table.name, {})[view.system] = table.frame
+    frames = {name: pd.concat(found, names=["system"]).reset_index("system") for name, found in parts.items()}
     frames["systems"] = across_systems(views).frame
     writers = {"csv": to_csv, "md": to_markdown, "tex": to_latex}
     return {f"{name}.{kind}": write(frame) for name, frame in frames.items() for kind, write in writers.items()}
 
 
 def cell_text(value: Any) -> str:
+    if isinstance(value, str):
+        return " ".join(value.split())
     if pd.isna(value):
         return "-"
-    return f"{value:z.3f}" if isinstance(value, float) else " ".join(str(value).split())
+    return f"{value:z.3f}" if isinstance(value, float) else str(value)
 
 
 def to_csv(frame: pd.DataFrame) -> str:
@@ -50,20 +51,19 @@ def to_csv(frame: pd.DataFrame) -> str:
     return str(frame.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\n"))
 
 
-def _cells(frame: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
-    return [[escape(cell_text(value)) for value in row] for row in (frame.columns, *frame.astype(object).to_numpy())]
+def _cells(frame: pd.DataFrame, escapes: dict[str, str]) -> list[list[str]]:
+    table, rows = str.maketrans(escapes), (frame.columns, *frame.astype(object).to_numpy())
+    return [[cell_text(value).translate(table) for value in row] for row in rows]
 
 
 def to_markdown(frame: pd.DataFrame) -> str:
-    header, *rows = _cells(frame, lambda text: re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text))
+    header, *rows = _cells(frame, _MARKDOWN)
     rule = ["---:" if kind.kind in "iuf" else "---" for kind in frame.dtypes]
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
 def to_latex(frame: pd.DataFrame) -> str:
-    header, *rows = (
-        " & ".join(row) + r" \\" for row in _cells(frame, lambda text: text.translate(str.maketrans(_LATEX)))
-    )
+    header, *rows = (" & ".join(row) + r" \\" for row in _cells(frame, _LATEX))
     columns = "".join("r" if kind.kind in "iuf" else "l" for kind in frame.dtypes)
     return "\n".join(
         [

@@ -55,7 +55,7 @@ def _vega() -> str:
 def render_report(results: RunTables, views: list[SystemView], tables: list[dict[str, Table]]) -> str:
     systems, data = [], []
     for view, own in zip(views, tables, strict=True):
-        specs = {name: spec for name, spec in specs_of(view).items() if "facet" not in spec}
+        specs = specs_of(view)
         skills, n_skills = _skills(view, _SKILL_BYTES // len(views))
         templates = [curve(view, metric, "top_skills", "") | {"data": None} for metric in _SKILL_METRICS]
         data.append(

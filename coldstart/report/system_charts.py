@@ -26,8 +26,6 @@ def specs_of(view: SystemView) -> dict[str, Spec]:
     specs = {
         "auc": curve(view, "auc", "top_skills", f"AUC, {mean}"),
         "rmse": curve(view, "rmse", "top_skills", f"RMSE, {mean}"),
-        "auc_by_skill": charts.for_each_skill(curve(view, "auc", "skill", "AUC on the most practised skills")),
-        "rmse_by_skill": charts.for_each_skill(curve(view, "rmse", "skill", "RMSE on the most practised skills")),
         "auc_within_fold": curve(view, FINDINGS_METRIC, "overall", "AUC within fold, all responses"),
         "auc_within_fold_top_skills": curve(view, FINDINGS_METRIC, "top_skills", f"AUC within fold, {mean}"),
     }
@@ -53,10 +51,20 @@ def specs_of(view: SystemView) -> dict[str, Spec]:
     return specs
 
 
+def _panels_of(view: SystemView) -> dict[str, Spec]:
+    """A panel for each top skill. The page does without these, since any skill can be called up there."""
+    return {
+        f"{metric}_by_skill": charts.for_each_skill(
+            curve(view, metric, "skill", f"{metric.upper()} on the most practised skills")
+        )
+        for metric in ("auc", "rmse")
+    }
+
+
 def charts_of(views: list[SystemView]) -> dict[str, Chart]:
     """With several systems, each name starts with its system's."""
     return {
         f"{file_name(view.system)}-{name}" if len(views) > 1 else name: Chart(spec)
         for view in views
-        for name, spec in specs_of(view).items()
+        for name, spec in (specs_of(view) | _panels_of(view)).items()
     }

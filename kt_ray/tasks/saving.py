@@ -43,7 +43,7 @@ def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fit
             if np.ndim(value):
                 arrays[f"{number}/{name}"] = np.ascontiguousarray(value)
             else:
-                on_bound = any(abs(value - limit) < 1e-9 for limit in bounds.get(name, ()))
+                on_bound = any(abs(float(value) - limit) < 1e-9 for limit in bounds.get(name, ()))
                 shown_fold = None if fold == ALL_STUDENTS else fold
                 numbers.append((part.system, model_name, skill, shown_fold, name, float(value), on_bound))
         index.append({"skill": skill, "fold": fold, "skills": fitted.skills.tolist(), "items": fitted.items.tolist()})

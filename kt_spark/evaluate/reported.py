@@ -75,9 +75,11 @@ def group_gaps(strata: pd.DataFrame, units: pd.DataFrame) -> pd.DataFrame:
     groups = units[units["kind"].str.startswith(GROUP)].sort_values(["rows", "name"], ascending=[False, True])
     pairs = []
     for (system, kind), names in groups.groupby(["system", "kind"])["name"]:
-        every = combinations(names, 2) if len(names) <= _ALL_PAIRS_UP_TO else ((names.iloc[0], n) for n in names[1:])
+        largest, *others = names.tolist()
+        every = combinations(names, 2) if len(names) <= _ALL_PAIRS_UP_TO else ((largest, name) for name in others)
         pairs += [(system, kind, group, versus) for versus, group in every]
     gaps = pd.DataFrame(pairs, columns=["system", "kind", "group", "versus"], dtype=str)
+    gaps = gaps[gaps["group"].isin(strata["name"].unique())]  # Those too small to show have no strata.
     signed = [gaps.assign(name=gaps["group"], sign=1), gaps.assign(name=gaps["versus"], sign=-1)]
     return pd.concat(signed).merge(strata, on=["system", "kind", "name"])
 
