@@ -1,7 +1,8 @@
 # Spark's own settings are flags of spark-submit. This file says where Ray is.
 #
 #   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=...
-#   spark-submit --master spark://spark-master:7077 jobs/run.py --config conf/cluster.yaml
+#   spark-submit --master spark://spark-master:7077 --executor-cores 1 --conf spark.executor.memoryOverhead=1536m \
+#       jobs/run.py --config conf/cluster.yaml
 
 logs: s3://tutor-logs/responses/
 out: s3://tutor-results/study      # Storage that the driver, Spark's executors and Ray's workers all reach.
