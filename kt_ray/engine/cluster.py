@@ -27,7 +27,7 @@ _LOOPBACK_ONLY = {
     "RAY_task_oom_retries": "1",
 }
 # Some of those are Ray internals, so these are the versions on which they have been traced.
-EMBEDDABLE = ("2.61",)
+EMBEDDABLE = ("2.58", "2.59", "2.60", "2.61")
 _OBJECT_STORE_BYTES = 256 << 20  # Tasks exchange files, not objects.
 _token = secrets.token_hex(32)  # One per process: Ray keeps the first that it reads.
 _imported_for_loopback = False
