@@ -5,7 +5,8 @@
 >>> results = coldstart.load("runs/mine")             # Later, in another notebook.
 
 `fit` tries one model on one frame, `simulate` makes a log to practise on, and `compare_runs` sets two runs side by
-side. For a model of your own, subclass `Model` and try it with `check_model`. docs/python.md has the reference.
+side. For a model of your own, subclass `Model` or `TorchModel`, and try it with `check_model`.
+docs/python.md has the reference.
 """
 
 from importlib import import_module
@@ -18,14 +19,18 @@ if TYPE_CHECKING:
     from kt_core.errors import ColdstartError
     from kt_ray.models.base import Model, Prediction, Weights
     from kt_ray.models.histories import Histories
+    from kt_ray.models.neural.padding import Batch
+    from kt_ray.models.neural.torch_model import TorchModel
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
     "ColdstartError",
     "Histories",
     "Model",
     "Prediction",
     "Results",
+    "TorchModel",
     "Weights",
     "check_model",
     "compare_runs",
@@ -41,6 +46,8 @@ _HOMES = {
     "ColdstartError": "kt_core.errors",
     "Histories": "kt_ray.models.histories",
     "Results": "coldstart.results",
+    "Batch": "kt_ray.models.neural.padding",
+    "TorchModel": "kt_ray.models.neural.torch_model",
     "fit": "coldstart.fit_frame",
     **dict.fromkeys(["Model", "Prediction", "Weights"], "kt_ray.models.base"),
 }

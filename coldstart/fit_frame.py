@@ -50,10 +50,11 @@ class FittedModel:
     @property
     def parameters(self) -> pd.DataFrame:
         """The single numbers that the model learned, with a row for each skill."""
-        numbers = {
-            skill: {name: float(value) for name, value in one.weights.items() if not value.ndim}
-            for (skill, _), one in self._fits.items()
-        }
+        numbers: dict[str | None, dict[str, float]] = {}
+        for (own_skill, _), one in self._fits.items():
+            for skill, item, name, value in one.parameters(own_skill):
+                if item is None:
+                    numbers.setdefault(skill, {})[name] = value
         return pd.DataFrame.from_dict(numbers, orient="index").rename_axis("skill")
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
@@ -83,13 +84,14 @@ def fit(model: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any)
     >>> fitted = coldstart.fit("bkt", training_frame, columns={"student": "user"})
     >>> fitted.predict(test_frame)
 
-    The frame is read as `coldstart.run` would read it, and `settings` are those for reading a log. The one exception
-    is that small numbers in a column called `timestamp` are always seconds.
+    The frame is read as `coldstart.run` would read it, and `settings` are `features` and those for reading a log.
+    The one exception is that small numbers in a column called `timestamp` are always seconds.
     """
     model = build_model(model, {}) if isinstance(model, str) else model
+    features = settle({"features": settings.pop("features", {})}).features
     reading = _reading_of(frame, settings)
     # As with saved models, there is no cross-validation whose folds would have to be checked.
-    study = Study(frozen=True, logged={_FRAME_ROW: _FRAME_ROW})
+    study = Study(frozen=True, logged={_FRAME_ROW: _FRAME_ROW}).with_features(features)
     log, responses = _prepare(frame, reading, study)
     histories, _ = sorted_histories(responses, model.per_skill)
     fits = {
@@ -101,6 +103,8 @@ def fit(model: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any)
         study,
         retries_dropped=log.retries_dropped,
         guesses_item="item" in reader.layout.columns,
+        saved_numbers=log.number_features,
+        trusted=frozenset(study.features),  # A frame to predict may well have made-up answers.
         saved_skills=census["skill"].unique().tolist(),
     )
     rows = log.accounts[DEFAULT_SYSTEM].describe()["rows"]

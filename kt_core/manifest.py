@@ -193,6 +193,7 @@ class InputFacts(Record):
     bytes: int | None = None
     skipped_files: list[str] = []
     skill_models: list[str] = []
+    number_features: list[str] = []  # By their names in `responses`. The other features are categories.
 
 
 class WindowDates(Record):
@@ -242,7 +243,9 @@ class Manifest(Record):
             for name, facts in self.systems.items()
             if facts.rows.kept
         }
-        return digest([systems, self.stages.prepare and self.stages.prepare.sampled_to])
+        prepared = self.stages.prepare
+        held_out = [prepared.settings["hold_out"]] if prepared and "hold_out" in prepared.settings else []
+        return digest([systems, prepared and prepared.sampled_to, *held_out])
 
     def forget_report(self) -> None:
         self.stages.report, self.finished, self.status = None, False, None

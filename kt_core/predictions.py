@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from kt_core.column_names import LOGGED, TRAINS_FOLDS
+from kt_core.column_names import LOGGED, TRAINS_FOLDS, is_feature
 from kt_core.schemas import PREDICTIONS, with_extra_columns
 
 
@@ -19,7 +19,11 @@ def prediction_rows(
 ) -> pa.Table:
     """NaN becomes null."""
     n = len(responses)
-    kept = [name for name in responses.column_names if name != TRAINS_FOLDS and not name.startswith(LOGGED)]
+    kept = [
+        name
+        for name in responses.column_names
+        if not (name == TRAINS_FOLDS or name.startswith(LOGGED) or is_feature(name))
+    ]
     predicted = {
         "model": pa.DictionaryArray.from_arrays(np.zeros(n, np.int32), [model]),
         "p": pa.array(p, from_pandas=True),

@@ -30,7 +30,7 @@ _RESPONSE = {
     "skill_seen": _FLAG,
     "scored": _FLAG,
 }
-# These two may also have group columns, and `responses` may have logged predictions.
+# These two may also have group columns, and `responses` may have features and logged predictions.
 RESPONSES = pa.schema(_RESPONSE | {TRAINS_FOLDS: _COUNT})
 PREDICTIONS = pa.schema(_RESPONSE | {"model": _TEXT, "p": _NUMBER, "p_mastered": _NUMBER, "fallback": _FLAG})
 
@@ -51,7 +51,8 @@ def _text(*names: str) -> dict[str, pa.DataType]:
 
 # Kept with the models.
 PARAMETERS = pa.schema(
-    _text("system", "model", "skill") | {"fold": _SMALL, "parameter": _TEXT, "value": _NUMBER, "on_bound": _FLAG}
+    _text("system", "model", "skill")
+    | {"fold": _SMALL, "parameter": _TEXT, "value": _NUMBER, "on_bound": _FLAG, "item": _TEXT}
 )
 CENSUS = pa.schema(
     _text("system", "skill")

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from kt_core.column_names import LOGGED, RESERVED
+from kt_core.column_names import AFTER, BEFORE, LOGGED, RESERVED
 from kt_core.metrics import METRICS
 from kt_core.ranges import parse_range
 
@@ -60,7 +60,7 @@ def _known_metric(name: str) -> str:
 
 
 def _usable_group(name: str) -> str:
-    if name.lower() in RESERVED or name.startswith(LOGGED):
+    if name.lower() in RESERVED or name.startswith((LOGGED, BEFORE, AFTER)):
         raise ValueError("the run folder has a column of this name already; rename the log's column")
     return name
 
@@ -145,10 +145,33 @@ class Reading(Section):
 
 
 class GivenPredictions(Section):
-    """Predictions made elsewhere: a column of the log or, with `file`, of a table keyed by response_id."""
+    """Predictions made elsewhere: a column of the log or, with `file`, of another table."""
 
     column: str = "p"
     file: str | None = None
+    state: str | None = None  # A column beside it with P(mastered).
+
+
+class Features(Section):
+    """Other columns of the log, for the models to use."""
+
+    before: Names = []
+    after: Names = []
+    categories: Names = []  # Those whose numbers are only names.
+    trusted: Names = []  # Those of `before` that are not to be checked for giving the answer away.
+
+    @model_validator(mode="after")
+    def _each_is_before_or_after(self) -> Self:
+        if both := {*self.before} & {*self.after}:
+            raise ValueError(f"{min(both)!r} is in both before and after")
+        if neither := {*self.categories, *self.trusted} - {*self.before, *self.after}:
+            raise ValueError(f"{min(neither)!r} must be in before or after too")
+        return self
+
+    def columns(self, among: list[str] | None = None) -> dict[str, str]:
+        """Name in `responses` -> column of the log."""
+        named = {BEFORE + name: name for name in self.before} | {AFTER + name: name for name in self.after}
+        return {column: name for column, name in named.items() if among is None or name in among}
 
 
 class Evaluation(Section):
@@ -223,6 +246,8 @@ class Settings(Reading):
     ] = []
     folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] = 5
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    hold_out: Literal["items", "skills"] | None = None
+    features: Features = Features()
 
     models: Names | None = None
     model_settings: dict[str, dict[str, Any]] = {}

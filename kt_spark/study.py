@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from kt_core.settings import Features
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,21 @@ class Study:
     # Name in `responses` -> column of the log.
     groups: dict[str, str] = field(default_factory=dict)
     logged: dict[str, str] = field(default_factory=dict)
+    features: dict[str, str] = field(default_factory=dict)
+    # Of the features, by their names in `responses`: see the settings of these names.
+    categories: frozenset[str] = frozenset()
+    trusted: frozenset[str] = frozenset()
+    saved_numbers: frozenset[str] | None = None  # With frozen models, those that they had as numbers.
+
+    def with_features(self, features: Features) -> Study:
+        categories, trusted = (frozenset(features.columns(among)) for among in (features.categories, features.trusted))
+        return replace(self, features=features.columns(), categories=categories, trusted=trusted)
 
     @property
-    def group_roles(self) -> dict[str, str]:
-        """Role -> name in `responses`. Roles are numbered, since a name may be any text."""
-        return {f"group:{i}": name for i, name in enumerate(self.groups)}
+    def text_roles(self) -> dict[str, str]:
+        """Role -> name in `responses`, for groups and features. Roles are numbered, since a name may be any text."""
+        of_groups = {f"group:{i}": name for i, name in enumerate(self.groups)}
+        return of_groups | {f"feature:{i}": name for i, name in enumerate(self.features)}
 
     @property
     def logged_roles(self) -> dict[str, str]:
@@ -42,6 +54,5 @@ class Study:
 
     def extra_columns(self) -> dict[str, str]:
         """Role -> column of the log."""
-        return {role: self.groups[name] for role, name in self.group_roles.items()} | {
-            role: self.logged[name] for role, name in self.logged_roles.items()
-        }
+        columns = self.groups | self.features | self.logged
+        return {role: columns[name] for role, name in (self.text_roles | self.logged_roles).items()}

@@ -44,6 +44,7 @@ def stored_predictions(folder, frame, n_files=1, matching_models=None):
     """A frame as the `predictions` of a run: in files that match row for row, or else in the order that it has."""
     workspace = Workspace(RunFolder.of(str(folder)), "made")
     frame = frame if "fallback" in frame else frame.assign(fallback=False)
+    frame = frame if "skill_seen" in frame else frame.assign(skill_seen=True)
 
     def stored(name, rows):
         table = pa.Table.from_pandas(rows, preserve_index=False)

@@ -112,3 +112,17 @@ class SeesTimeSpent(Constant):
         starts = data.response_offsets()
         took = np.repeat(np.diff(data.time[starts[:-1]], prepend=np.nan), np.diff(starts))
         return Prediction(np.where((data.position > 1) & (took > 60), 0.3, 0.7))
+
+
+class SeesOwnHints(Constant):
+    def predict(self, weights, data):
+        return Prediction(np.where(data.after["a column of its own"] > 0, 0.2, 0.7))
+
+
+class NumbersNewSkills(Constant):
+    """A new skill's number depends on which others are in the batch."""
+
+    predicts_new_skills = True
+
+    def predict(self, weights, data):
+        return Prediction(1 / (2 + data.skill))

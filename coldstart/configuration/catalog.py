@@ -17,12 +17,16 @@ BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "dkt": ("kt_ray.models.neural.dkt:DKT", {}),
     "simplekt": ("kt_ray.models.neural.simplekt:SimpleKT", {}),
     "boost": ("kt_ray.models.boost.model:Boost", {}),
+    "bkt-prior": ("kt_ray.models.bkt.prior:BKTPrior", {}),
+    "bkt-items": ("kt_ray.models.bkt.items:BKTItems", {}),
+    "afm": ("kt_ray.models.logistic.afm:AFM", {}),
+    "das3h": ("kt_ray.models.logistic.das3h:DAS3H", {}),
     "bkt-forget": ("kt_ray.models.bkt.model:BKT", {"forget": (0.0, 0.5)}),
     "dkvmn-items": ("kt_ray.models.neural.dkvmn:DKVMN", {"items": True}),
     "dkvmn-apart": ("kt_ray.models.neural.dkvmn:DKVMN", {"skills_apart": True, "batch_size": 256}),
-    "lr-own": ("kt_ray.models.logistic.best_lr:BestLR", {"other_skills": False, "items": False}),
-    "lr-skills": ("kt_ray.models.logistic.best_lr:BestLR", {"items": False}),
-    "lr-item": ("kt_ray.models.logistic.best_lr:BestLR", {"other_skills": False}),
+    "lr-own": ("kt_ray.models.logistic.best_lr:BestLR", {"other_skills": False, "items": False, "features": False}),
+    "lr-skills": ("kt_ray.models.logistic.best_lr:BestLR", {"items": False, "features": False}),
+    "lr-item": ("kt_ray.models.logistic.best_lr:BestLR", {"other_skills": False, "features": False}),
 }
 
 # What `explain` measures: (model, the model that lacks one thing, that thing).

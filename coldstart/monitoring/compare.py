@@ -127,7 +127,7 @@ def _shifts(before: RunTables, after: RunTables) -> pd.DataFrame:
 def _drift(before: RunTables, after: RunTables) -> pd.DataFrame:
     """Each per-skill parameter, as fitted on all students, in both runs."""
     keys = ["system", "model", "skill", "parameter"]
-    first, second = (run.parameters[run.parameters["fold"].isna()][[*keys, "value"]] for run in (before, after))
+    first, second = (run.parameters.query("fold.isna() and item.isna()")[[*keys, "value"]] for run in (before, after))
     table = first.rename(columns={"value": "before"}).merge(second.rename(columns={"value": "after"}), on=keys)
     return table.assign(change=table["after"] - table["before"])
 

@@ -10,12 +10,12 @@ from coldstart.configuration.gathering import settle, without_logs
 from coldstart.monitoring.known_students import KnownStudents
 from kt_core.errors import RunFolderError, SettingsError, suggest
 from kt_core.manifest import Manifest, PrepareStage, SystemFacts
-from kt_core.settings import Reading, Settings
+from kt_core.settings import Features, Reading, Settings
 from kt_core.storage import paths
 from kt_core.storage.run_folder import RunFolder
 from kt_ray.tasks.saving import SavedFit
 
-_INHERITED = (*Reading.model_fields, "systems", "folds", "seed")
+_INHERITED = (*Reading.model_fields, "systems", "folds", "seed", "features")
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,12 @@ class SourceRun:
                     f"{name} is {getattr(settings, name)}, but the models in {self.folder} were fitted with "
                     f"{stored[name]}. Students would meet models trained on them. Leave {name} unset."
                 )
+        if settings.hold_out and not settings.refit:
+            raise SettingsError(
+                "hold_out changes what models are fitted to, and --models-from fits none. Leave it unset."
+            )
+        if "features" in settings.model_fields_set and settings.features != Features(**stored.get("features", {})):
+            raise SettingsError(f"features must be those that the models in {self.folder} had. Leave them unset.")
         inherited = without_logs({name: stored[name] for name in _INHERITED if name in stored})
         for name, log in self.manifest.inputs.items():
             # Version 1 read some formats as Latin-1 unasked, and its models know the names as it read them.

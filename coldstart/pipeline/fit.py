@@ -17,17 +17,20 @@ from coldstart.configuration.registry import restore
 from coldstart.pipeline import responses
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.predict import predict
+from coldstart.pipeline.prepare import study_of
 from coldstart.pipeline.release import release_digest
 from coldstart.pipeline.requests import ModelRequest
 from coldstart.pipeline.shared_disks import require_ray_sees, require_spark_sees
 from coldstart.pipeline.train import train
 from kt_core.errors import RunFolderError
-from kt_core.manifest import Fit, Stage, count_rows, digest
+from kt_core.manifest import Fit, InputFacts, Stage, count_rows, digest
 from kt_core.schemas import PARAMETERS
+from kt_core.settings import Reading
 from kt_core.storage import paths
 from kt_ray.tasks import saving
 from kt_ray.tasks.saving import SavedFit
 from kt_spark.external_predictions import ExternalPredictions
+from kt_spark.listed_predictions import read_listed
 from kt_spark.stored_responses import StoredResponses
 
 
@@ -127,14 +130,22 @@ def _join_given(run: OpenRun, name: str, request: ModelRequest, made: Fit) -> No
     allow_missing = run.settings.evaluation.missing_predictions == "shared_rows"
     require_spark_sees(run, request.snapshot.files if request.snapshot else ())
     stored = StoredResponses(run.folder, responses.whole_files(run))
-    given = ExternalPredictions(
-        run.engines.spark(), stored, name, request.given, request.snapshot, n_systems, allow_missing
-    )
+    spark, listed = run.engines.spark(), None
+    if request.snapshot is not None:
+        # With what each log settled, such as its separator of skills, which a part of it may not show.
+        logs = {log: _as_read(facts, run.settings.readings()[log]) for log, facts in run.manifest.inputs.items()}
+        study = study_of(run.settings, run.window, run.source)
+        listed = read_listed(spark, request.given, request.snapshot, n_systems, logs, study)
+    given = ExternalPredictions(spark, stored, name, request.given, listed, allow_missing)
     made.files = given.write(run.draft.workspace, digest([made.id, made.layout]))
     run.draft.workspace.confirm(made.files, "Spark's executors")
     if request.snapshot is not None:
         request.snapshot.confirm_unchanged()
-    made.rows, made.missing = count_rows(made.files), given.missing
+    made.rows, made.missing, made.with_state = count_rows(made.files), given.missing, given.with_state
+
+
+def _as_read(facts: InputFacts, reading: Reading) -> Reading:
+    return Reading.model_validate(facts.rules | {"columns": reading.columns})
 
 
 def _check_all_predicted(run: OpenRun, name: str, made: Fit) -> None:

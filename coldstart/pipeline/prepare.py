@@ -19,7 +19,7 @@ from coldstart.pipeline import responses
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
 from coldstart.pipeline.shared_disks import require_ray_sees, require_spark_sees
-from kt_core.column_names import LOGGED
+from kt_core.column_names import LOGGED, logged_state
 from kt_core.errors import ColdstartError, EmptyWindowError, InputError, SettingsError, suggest
 from kt_core.manifest import InputFacts, Manifest, PrepareStage, RowAccount, SystemFacts, digest
 from kt_core.secrets import redact
@@ -51,8 +51,15 @@ def study_of(settings: Settings, window: Window, source: SourceRun | None) -> St
         skill_separators={name: log.rules["skill_separator"] for name, log in logs.items()},
         keeps_ids_as_written=source is not None and source.students.are_spellings_lost,
         groups={name: name for name in settings.groups},
-        logged={LOGGED + name: given.column for name, given in settings.predictions.items() if given.file is None},
-    )
+        logged=_logged_columns(settings),
+        saved_numbers=frozenset(name for log in logs.values() for name in log.number_features) if source else None,
+    ).with_features(settings.features)
+
+
+def _logged_columns(settings: Settings) -> dict[str, str]:
+    in_log = {name: given for name, given in settings.predictions.items() if given.file is None}
+    states = {logged_state(name): given.state for name, given in in_log.items() if given.state}
+    return {LOGGED + name: given.column for name, given in in_log.items()} | states
 
 
 def open_sources(
@@ -83,6 +90,8 @@ def _identity(run: OpenRun) -> dict[str, Any]:
         "predictions": study.logged,
         "models_from": run.source and run.source.prepared.id,
         "only_active_students": study.frozen,
+        # These are left out when they are not set, as they are in a run of format version 1.
+        **settings.model_dump(include={"hold_out", "features"}, exclude_defaults=True),
     }
 
 
@@ -124,6 +133,7 @@ def prepare(run: OpenRun, to_fit: Sequence[Model] = ()) -> None:
             logs[name] = examine(spark, name, source, study)
             cleanup.push(_releasing(logs[name]))
             _check(run, logs[name])
+        _require_like_features(logs)
         _enter_facts(run, describe_logs(logs))
         # A log that has only grown past `until`, or been saved anew, gives the responses that are here.
         stage = done if done is not None and is_sound else _write(run, logs, study)
@@ -157,10 +167,22 @@ def _check(run: OpenRun, log: Examined) -> None:
     for system, account in log.accounts.items():
         if run.source is not None and account.kept:
             run.source.check_log(system, "fold" in log.source.reader.layout.columns)
+    if run.settings.hold_out == "items" and not len(log.items):
+        raise SettingsError(f"hold_out: {log.source.reader.reading.logs[0]} has no items. Set columns.item.")
     if log.objections:
         raise InputError("\n".join(log.objections))
     if run.source is not None:
         run.source.students.check(log)
+
+
+def _require_like_features(logs: dict[str, Examined]) -> None:
+    """The logs share one table of responses, in which a column has one type."""
+    kinds = [log.number_features for log in logs.values() if log.censuses]
+    if kinds and (mixed := frozenset.union(*kinds) - frozenset.intersection(*kinds)):
+        raise InputError(
+            f"The feature {min(mixed).partition(':')[2]!r} holds numbers in only some of the logs. Add it to "
+            "features.categories, or give each log a run of its own."
+        )
 
 
 def _content(manifest: Manifest) -> dict[str, Any]:
@@ -225,6 +247,7 @@ def describe_logs(logs: dict[str, Examined]) -> Manifest:
     for name, log in logs.items():
         rules = log.source.reader.reading.model_dump(mode="json", exclude={"logs", "columns"})
         found.inputs[name] = InputFacts(**redact(log.source.description | {"rules": rules}))
+        found.inputs[name].number_features = sorted(log.number_features)
         for system, account in log.accounts.items():
             if system in found.systems:
                 raise InputError(f"Two logs both hold a system {system!r}. Give them as one log, or rename one.")

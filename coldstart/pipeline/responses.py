@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import pandas as pd
 import pyarrow as pa
 
 from coldstart import console
 from coldstart.pipeline.open_run import OpenRun
-from kt_core.errors import RunFolderError
+from kt_core.errors import RunFolderError, SettingsError
 from kt_core.manifest import FORMAT_VERSION, Manifest, PrepareStage, StoredFile, count_rows, digest
 from kt_core.schemas import CENSUS
 from kt_core.storage import paths, version_1
@@ -16,7 +18,7 @@ from kt_core.storage.run_folder import RunFolder
 from kt_core.training_sample import TrainingSample
 from kt_spark.engine.distributed import Distributed
 from kt_spark.prepare.census import census_of, summed_census
-from kt_spark.prepare.draw_samples import Sampler, cut_queues, describe_samples, plan_samples, training_shares
+from kt_spark.prepare.draw_samples import HoldOut, Sampler, cut_queues, describe_samples, plan_samples, training_shares
 from kt_spark.prepare.write import write_responses
 from kt_spark.stored_responses import StoredResponses, by_student
 
@@ -49,6 +51,7 @@ def write(
     if sampler is not None:
         sampler = cut_queues(outlines, sampler, budget)
         samples.append(describe_samples(outlines, sampler))
+        _require_something_to_learn(run, samples[-1])
         files += samples[-1].write(workspace)
         for system, share in training_shares(samples[-1], sampler, budget).items():
             run.manifest.systems[system].training_share = share
@@ -91,11 +94,24 @@ def refuse_other_budget(run: OpenRun) -> None:
         raise run.refuse_to_replace("fits", [f"max_training_responses was {before} and is now {now}"])
 
 
+def _require_something_to_learn(run: OpenRun, sample: TrainingSample) -> None:
+    has_answers = set(zip(sample.answers["system"], sample.answers["fold"], strict=True))
+    for system, facts in run.manifest.systems.items():
+        if run.settings.hold_out and facts.rows.kept and {(system, k) for k in facts.tested_folds} - has_answers:
+            raise SettingsError(
+                f"hold_out leaves a fold of system {system!r} nothing to learn from: it has too few "
+                f"{run.settings.hold_out}. Leave hold_out unset."
+            )
+
+
 def _sampler(run: OpenRun, census: pd.DataFrame) -> Sampler | None:
     """None if nothing is fitted."""
     if run.source is not None and not run.settings.refit:
         return None
-    return plan_samples(census, run.manifest.systems, run.settings.training_budget, run.settings.seed)
+    settings = run.settings
+    hold_out = HoldOut(settings.hold_out.removesuffix("s"), settings.folds) if settings.hold_out else None
+    sampler = plan_samples(census, run.manifest.systems, settings.training_budget, settings.seed)
+    return replace(sampler, hold_out=hold_out)
 
 
 def _budget_if_it_binds(run: OpenRun, sampler: Sampler | None) -> int | None:

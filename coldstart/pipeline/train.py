@@ -14,7 +14,7 @@ from kt_core.progress import Progress
 from kt_core.storage import paths
 from kt_core.training_sample import TrainingSample
 from kt_ray.tasks.fit import FitReceipt, FitTask, shards_for
-from kt_ray.tasks.plan import plan_folds, plan_skills
+from kt_ray.tasks.plan import plan_all_students, plan_folds, plan_skills
 from kt_ray.tasks.training_rows import TrainingRows
 
 
@@ -45,7 +45,8 @@ def _tasks(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]]) -> list
     run.require_student_rows()
     run.folder.check(prepared.within(paths.TRAINING))
     by_skill = list(plan_skills(read_census(run.folder, manifest), manifest.systems))
-    by_fold = list(plan_folds(TrainingSample.read(run.folder, manifest).answers))
+    answers = TrainingSample.read(run.folder, manifest).answers
+    by_fold, on_all_students = list(plan_folds(answers)), list(plan_all_students(answers))
     tasks = []
     for name, (made, request) in models.items():
         model = request.model
@@ -64,7 +65,7 @@ def _tasks(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]]) -> list
                 seed=run.settings.seed,
                 workspace=run.draft.fit_workspace(made.id),
             )
-            for parts, rows in (by_skill if model.per_skill else by_fold)
+            for parts, rows in (by_skill if model.per_skill else by_fold + on_all_students * bool(model.by_skill))
         ]
     return tasks
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from coldstart.configuration.catalog import EXPLANATION
-from coldstart.report.view import SystemView
+from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
 from kt_core.ranges import parse_range
 
 # From these shares of rows with the fallback, the findings mention it, and then say nothing else.
@@ -20,18 +20,51 @@ def findings(view: SystemView) -> list[tuple[str, str]]:
     ]
     if view.leader is not None:
         found.append(("The cold start.", " ".join(filter(None, [_lead(view), _share(view), _equivalence(view)]))))
+    if {"bkt", "bkt-prior"} <= {*view.models}:
+        found.append(("Curing BKT's cold start.", _cure(view)))
     if view.explains:
         found.append(("Where the lead comes from.", _explanation(view)))
     if view.fallback_share >= _FALLBACK_TO_MENTION:
-        found.append(("New skills.", f"{_fallback(view)} That makes the models look more alike than they are."))
+        found.append(("New skills.", f"{_fallback(view)} {_on_new_skills(view)}"))
     return found
 
 
 def _fallback(view: SystemView) -> str:
     return (
-        f"{view.fallback_share:.0%} of the rows scored are on skills that training never met. There every model gives "
-        "the fallback, which is the usual rate of right answers at that opportunity."
+        f"{view.fallback_share:.0%} of the rows scored are on skills that training never met. There the fallback, "
+        f"which is the usual rate of right answers at that opportunity, stands in for "
+        f"{', '.join(view.fallback_shares)}."
     )
+
+
+def _on_new_skills(view: SystemView) -> str:
+    others = [model for model in view.models if model not in view.fallback_shares]
+    rows = view.table("cold_starts", cold_start="unseen_skill", metric=FINDINGS_METRIC, opportunities="all")
+    rows = rows[rows["model"].isin(others)].dropna(subset="value").sort_values("value", ascending=False)
+    if rows.empty:
+        return "That makes the models look more alike than they are."
+    best = next(rows.itertuples())
+    return f"Of the models that can predict those, {best.model} has the highest AUC there: {Estimate.of(best).text()}."
+
+
+def _cure(view: SystemView) -> str:
+    """On the top skills, where a skill's own ease plays no part, as in the paper."""
+    span = view.singles[0] if view.singles else view.early
+    gain = view.lead("bkt-prior", "bkt", span, "top_skills")
+    start = (
+        f"At opportunity {span} of the top skills, starting each skill from the student's answers on the others "
+        f"(bkt-prior) changes BKT's AUC by {gain.text()}."
+    )
+    gaps = {model: view.lead(model, "bkt", span, "top_skills") for model in view.models if model != "bkt-prior"}
+    clear = {model: gap for model, gap in gaps.items() if gap.low > 0}
+    if not gain.low > 0:
+        return f"{start} The data do not show that it helps."
+    if not clear:
+        return f"{start} No other model in this run clearly leads BKT there."
+    rival = max(clear, key=lambda model: clear[model].value)
+    share = gain.value / clear[rival].value
+    closed = f"{share:.0%}" if share < 1 else "all"
+    return f"{start} That closes {closed} of the gap of {clear[rival].text()} between BKT and {rival}."
 
 
 def _best(view: SystemView, span: str) -> str:

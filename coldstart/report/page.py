@@ -110,7 +110,7 @@ def _skills(view: SystemView, budget: int) -> tuple[list[dict[str, Any]], int]:
     attrition = view.table("attrition")
     names = attrition.groupby("skill")["students"].sum().sort_values(ascending=False, kind="stable").index
     parameters = view.table("parameters", model=view.models)
-    parameters = parameters[parameters["fold"].isna()]
+    parameters = parameters[parameters["fold"].isna() & parameters["item"].isna()]
     size = 5 * 3 * len(_SKILL_METRICS) * len(view.models) * len(view.singles) + 50 * (len(parameters) // len(names) + 2)
     shown = names[: np.searchsorted(np.cumsum(size + 2 * names.str.len()), budget) or 1]
     axes = {

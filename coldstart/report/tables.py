@@ -144,6 +144,7 @@ def cold_starts(view: SystemView) -> Table:
     names = {
         "new_student": f"a student's first {view.settings.new_student_responses} responses",
         "unseen_item": "items unseen in training",
+        "unseen_skill": "skills unseen in training",
     }
     frame = _spread(rows.assign(stratum=rows["cold_start"].map(names)), ["stratum", "responses"], "model")
     return Table("cold_starts", "Other kinds of cold start: AUC within fold", frame)

@@ -96,10 +96,14 @@ class SystemView:
         return [name for name in self.results.models if name not in helpers]
 
     @cached_property
+    def fallback_shares(self) -> dict[str, float]:
+        """Of the rows scored, for each model that gave any of them the fallback."""
+        counts = {name: self.results.ledger.fits[name].systems.get(self.system) for name in self.models}
+        return {name: own.fallback / own.rows for name, own in counts.items() if own and own.fallback}
+
+    @property
     def fallback_share(self) -> float:
-        """Of the rows scored, for the model that gave most of them the fallback."""
-        counts = (fit.systems.get(self.system) for fit in self.results.ledger.fits.values())
-        return max((own.fallback / own.rows for own in counts if own and own.rows), default=0.0)
+        return max(self.fallback_shares.values(), default=0.0)
 
     def table(self, name: str, **equal: Any) -> pd.DataFrame:
         """This system's rows of a table, where each named column has the value given, or one of a list."""

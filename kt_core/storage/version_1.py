@@ -173,16 +173,23 @@ def _report(stored: dict[str, Any], files: _Files) -> list[StoredFile]:
 
 
 def parameters(table: pa.Table, fits: dict[str, Fit]) -> pa.Table:
-    """PFA's `easiness` was called `difficulty`."""
+    """PFA's `easiness` was called `difficulty`, and no parameter was an item's."""
     pfa_models = [name for name, fit in fits.items() if fit.description and fit.description.model == "pfa"]
     is_easiness = pc.and_(
         pc.is_in(table["model"], pa.array(pfa_models, pa.string())), pc.equal(table["parameter"], "difficulty")
     )
     renamed = pc.if_else(is_easiness, "easiness", table["parameter"])
-    return table.set_column(table.column_names.index("parameter"), "parameter", renamed)
+    table = table.set_column(table.column_names.index("parameter"), "parameter", renamed)
+    return table.append_column("item", pa.nulls(len(table), pa.string()))
+
+
+def with_skill_seen(predictions: pa.Table) -> pa.Table:
+    """Version 1 had no `skill_seen`. A row got the fallback exactly where that would have been false."""
+    if "skill_seen" in predictions.column_names:
+        return predictions
+    return predictions.append_column("skill_seen", pc.invert(predictions["fallback"]))
 
 
 def predictions(table: pa.Table) -> pa.Table:
-    """There was no `skill_seen`. A row got the fallback exactly where that would have been false."""
-    columns = {name: table[name] for name in table.column_names}
-    return with_extra_columns(PREDICTIONS, columns | {"skill_seen": pc.invert(table["fallback"])})
+    table = with_skill_seen(table)
+    return with_extra_columns(PREDICTIONS, {name: table[name] for name in table.column_names})

@@ -34,6 +34,11 @@ class Model(ABC):
     per_skill: ClassVar[bool] = False
     # True: asks Ray for a GPU when the cluster has one.
     uses_gpu: ClassVar[bool] = False
+    # True: `predict` is also given the skills that training never met. False: those get the fallback.
+    predicts_new_skills: ClassVar[bool] = False
+    # The names of weights that have a value for each skill, or for each item, and are to be reported as parameters.
+    by_skill: ClassVar[tuple[str, ...]] = ()
+    by_item: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
@@ -43,7 +48,8 @@ class Model(ABC):
     def predict(self, weights: Weights, data: Histories) -> Prediction:
         """Predict each row from that student's earlier responses only.
 
-        `data` numbers skills and items as `train` did. It holds no skill that `train` lacked.
+        `data` numbers skills and items as `train` did. Unless the model `predicts_new_skills`, it holds no skill
+        that `train` lacked.
         """
 
     def bounds(self) -> dict[str, tuple[float, float]]:
@@ -68,10 +74,6 @@ def takes_weights_by_history(predict: Method) -> Method:
 
 def predicts_all_skills_at_once(model: Model) -> bool:
     return hasattr(model.predict, _BY_HISTORY)
-
-
-def by_history(weight: NDArray[Any] | float, data: Histories) -> NDArray[np.float64]:
-    return np.full(data.n_students, weight, np.float64)
 
 
 def require_positive(model: Model, *settings: str) -> None:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from kt_ray.models.histories import Histories
+from kt_ray.models.histories import BREAK_SECONDS, Histories
 
 STUDENTS = 240
-# A gap between two responses that is shorter than this may be the time that the student spent on the second.
-BREAK_SECONDS = 1800
 _SKILLS, _ITEMS_PER_SKILL = 5, 6
+
+
+class _AnyColumn(dict[str, NDArray[Any]]):
+    """A model may ask for a column of its own log by name. It then gets the first of these, which holds numbers."""
+
+    def __missing__(self, name: str) -> NDArray[Any]:
+        return next(iter(self.values()))
 
 
 def example_log(
@@ -19,7 +26,7 @@ def example_log(
     """Students of different abilities, with `lengths` responses; by default 240 students with under 40 each.
 
     A third of the responses have two skills, unless the model sees only one. Wrong answers take longer, as they do
-    in real logs, so a model that is able to read the time spent will learn to.
+    in real logs, so a model that is able to read the time spent will learn to. They have more hints, too.
     """
     if lengths is None:
         lengths = rng.integers(1, 40, STUDENTS)
@@ -33,6 +40,7 @@ def example_log(
     is_second = np.diff(rows, prepend=-1) == 0
     thinking = rng.uniform(2, np.where(correct, 40, 200))
     breaks = (rng.random(student.size) < 0.1) * rng.uniform(2 * BREAK_SECONDS, 3 * 86_400, student.size)
+    hints = 1.0 * rng.poisson(np.where(correct, 0.1, 1.5))
     return Histories(
         offsets=np.searchsorted(student[rows], np.arange(lengths.size + 1)),
         position=position[rows].astype(np.int32),
@@ -42,4 +50,8 @@ def example_log(
         correct=correct[rows].astype(np.int8),
         skills=np.array([f"skill {k}" for k in range(_SKILLS)], object),
         items=np.array([f"item {k}" for k in range(_SKILLS * _ITEMS_PER_SKILL)], object),
+        before=_AnyColumn(
+            grade=(3.0 + student % 4)[rows], school=np.array(["north", "south"], object)[student % 2][rows]
+        ),
+        after=_AnyColumn(hints=hints[rows], action=np.array(["answer", "hint"], object)[1 * (hints > 0)][rows]),
     )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ from safetensors import numpy as safetensors
 
 from kt_core.errors import ColdstartError
 from kt_ray.models.base import Model, validation_score
-from kt_ray.models.check_logs import BREAK_SECONDS, STUDENTS, example_log
+from kt_ray.models.check_logs import STUDENTS, example_log
 from kt_ray.models.fitted import Fitted, fit
-from kt_ray.models.histories import UNKNOWN, Histories
+from kt_ray.models.histories import BREAK_SECONDS, UNKNOWN, Histories
 
 Rows = NDArray[np.int64]
 
@@ -50,6 +50,10 @@ _TIME = _Rule(
     f"the model reads the row's own time, which many logs stamp at the answer; use it only after a break of "
     f"{BREAK_SECONDS // 60} minutes or more, and otherwise use the time of the response before",
 )
+_AFTER = _Rule(
+    "no prediction depends on its own response's `after` columns",
+    "the model reads data.after at the row that it is predicting; use only the rows of earlier responses",
+)
 _SKILLS = _Rule(
     "no prediction depends on the other skills of its response",
     "the model treats rows that share a position as separate responses",
@@ -62,7 +66,7 @@ _SEED = _Rule("the same seed gives the same predictions", "some randomness does 
 _SAVING = _Rule("saved weights predict the same", "`fit` keeps something outside the arrays that it returns")
 _COINS = _Rule("on coin flips, AUC is about 0.5", "the answer reaches the prediction by some other way")
 _BARE = _Rule("it predicts without items or times", "an item of -1, or a time of NaN, is not handled")
-_RULES = (_ANSWERS, _LATER, _TIME, _SKILLS, _BATCH, _SEED, _SAVING, _COINS, _BARE)
+_RULES = (_ANSWERS, _LATER, _TIME, _AFTER, _SKILLS, _BATCH, _SEED, _SAVING, _COINS, _BARE)
 
 
 def check_model(model: Model, seed: int = 0) -> list[str]:
@@ -77,6 +81,13 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
     fitted, test = trial.fitted, trial.data
     for _ in range(6):
         trial.check_cuts(np.arange(STUDENTS), 1 + rng.integers(test.position[test.offsets[1:] - 1]))
+
+    if model.predicts_new_skills:
+        renamed = replace(test, skills=np.array(["new", "newer", *test.skills[2:]], object))
+        with_new_skills = _Trial(fitted, renamed)
+        with_new_skills.check_cuts(np.arange(STUDENTS), 1 + rng.integers(test.position[test.offsets[1:] - 1]))
+        for student in np.arange(7)[:, None]:
+            with_new_skills.require_same(_BATCH, renamed.select(student), test.rows_of(student)[0], _TOLERANCE)
 
     last_rows = test.offsets[1:] - 1
     is_kept = test.position < test.position[last_rows][test.student()]
@@ -104,6 +115,13 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
         if not np.isfinite(p[:, 0]).all():
             raise trial.failure(_BARE, "Some of its predictions were not numbers.")
     return [rule.claim for rule in _RULES]
+
+
+def _changed(values: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[Any]:
+    other = (
+        np.where(values == "hint", "answer", "hint").astype(object) if values.dtype == object else 3.0 * (values == 0)
+    )
+    return np.where(where, other, values)
 
 
 def _without_items_or_times(log: Histories) -> Histories:
@@ -137,6 +155,9 @@ class _Trial:
         flipped = replace(ended, correct=ended.correct ^ is_last)
         self.require_equal(_ANSWERS, _predictions(self.fitted, flipped), as_ended, rows, 0)
         self.require_equal(_LATER, as_ended, self.p[rows], rows, _TOLERANCE)
+
+        after = type(ended.after)({name: _changed(values, is_last) for name, values in ended.after.items()})
+        self.require_equal(_AFTER, _predictions(self.fitted, replace(ended, after=after)), as_ended, rows, 0)
 
         starts = ended.response_offsets()
         time_before = np.repeat(np.append(np.nan, ended.time[starts[:-2]]), np.diff(starts))

@@ -20,9 +20,23 @@ class Fitted:
     weights: Weights
     skills: NDArray[np.object_]
     items: NDArray[np.object_]
+    # False for a fit of format version 1, which must go on predicting as it did.
+    may_predict_new_skills: bool = True
+
+    def parameters(self, skill: str | None) -> Iterator[tuple[str | None, str | None, str, float]]:
+        """The skill, item, name and value of each number to report. `skill` is that of a per-skill fit."""
+        for name, value in self.weights.items():
+            if not np.ndim(value):
+                yield skill, None, name, float(value)
+            elif name in self.model.by_skill:
+                yield from ((own, None, name, one) for own, one in zip(self.skills, value.tolist(), strict=True))
+            elif name in self.model.by_item:
+                yield from ((skill, own, name, one) for own, one in zip(self.items, value.tolist(), strict=True))
 
     def predict(self, data: Histories) -> Prediction:
-        """A prediction for each row: NaN where training never met the skill, and a probability elsewhere."""
+        """A probability for each row; but NaN where training never met the skill, if the model cannot predict those."""
+        if self.model.predicts_new_skills and self.may_predict_new_skills:
+            return self._checked(data.compact().recode_keeping_new_skills(self.skills, self.items))
         data = data.compact().recode(self.skills, self.items)
         known = data.skill != UNKNOWN
         if known.all():

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kt_core.grouping import run_starts, sorting_within
 from kt_core.jit.kernel import kernel
-from kt_core.keys import pair_key
 
 UNKNOWN = -1
+# A gap between two responses that is shorter than this may be the time that the student spent on the second.
+BREAK_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Histories:
     correct: NDArray[np.int8]
     skills: NDArray[np.object_]
     items: NDArray[np.object_]
+    # The run's `features` by name, with a value for each row: a float or NaN, or for a category a str or None.
+    before: dict[str, NDArray[Any]] = field(default_factory=dict)
+    after: dict[str, NDArray[Any]] = field(default_factory=dict)  # Known only once the row has been answered.
+    # How many of `skills`, at its end, training never met. Only a model that `predicts_new_skills` is given any.
+    n_new_skills: int = 0
 
     def __repr__(self) -> str:
         names = f"{self.skills.size:,} skills, {self.items.size:,} items"
@@ -41,6 +49,24 @@ class Histories:
     @property
     def n_students(self) -> int:
         return self.offsets.size - 1
+
+    @property
+    def n_known_skills(self) -> int:
+        return self.skills.size - self.n_new_skills
+
+    def of_skill(self, known: NDArray[Any], new: Any) -> NDArray[Any]:
+        """For each row, its skill's entry in `known`, or the value `new` if training never met the skill."""
+        return np.append(known, new)[np.minimum(self.skill, len(known))]
+
+    def time_known_beforehand(self) -> NDArray[np.float64]:
+        """For each row, the time of its response if that follows a break, and otherwise of the response before.
+
+        A log's time is often that of the answer. It then holds how long the student thought, which is a leak.
+        """
+        starts = self.response_offsets()
+        row_before = np.repeat(starts[:-1], np.diff(starts)) - 1
+        time_before = np.where(row_before >= self.offsets[self.student()], self.time[row_before], np.nan)
+        return np.where(self.time - time_before >= BREAK_SECONDS, self.time, time_before)
 
     def student(self) -> NDArray[np.int64]:
         """The index of each row's student."""
@@ -64,7 +90,8 @@ class Histories:
     def where(self, keep: NDArray[np.bool_]) -> Histories:
         """These rows. A student left with none is left out."""
         rows = np.flatnonzero(keep)
-        return self._take(rows, np.unique(np.searchsorted(rows, self.offsets)))
+        offsets = np.searchsorted(rows, self.offsets)
+        return self._take(rows, offsets[run_starts(offsets)])
 
     def chunks(self, responses: int) -> Histories:
         """The same rows, with each history cut into pieces of at most this many responses."""
@@ -75,25 +102,33 @@ class Histories:
 
     def by_skill(self) -> tuple[Histories, NDArray[np.int64]]:
         """Each student's rows on each skill as a history of its own, and where its rows came from."""
-        owner = pair_key(self.student(), self.skill)
-        rows = np.argsort(owner, kind="stable")
-        return self._take(rows, np.append(np.flatnonzero(np.diff(owner[rows], prepend=-1)), rows.size)), rows
+        student, rows = self.student(), sorting_within(self.skill)
+        rows = rows[sorting_within(student[rows])]
+        return self._take(rows, np.append(np.flatnonzero(run_starts(student, self.skill[rows])), rows.size)), rows
 
     def compact(self) -> Histories:
         """The same rows, naming only the skills and items that occur in them."""
         skill, skills_used = renumber(self.skill, self.skills.size)
         item, items_used = renumber(self.item, self.items.size)
-        return replace(self, skill=skill, skills=self.skills[skills_used], item=item, items=self.items[items_used])
+        skills, items = self.skills[skills_used], self.items[items_used]
+        return replace(self, skill=skill, skills=skills, item=item, items=items, n_new_skills=0)
 
     def recode(self, skills: NDArray[np.object_], items: NDArray[np.object_]) -> Histories:
         """The same rows, indexing other lists of names. A name that these lack becomes UNKNOWN."""
         skill = index_in(self.skills, skills)[self.skill]
         return replace(self, skill=skill, skills=skills, item=index_in(self.items, items)[self.item], items=items)
 
+    def recode_keeping_new_skills(self, skills: NDArray[np.object_], items: NDArray[np.object_]) -> Histories:
+        """The same, but the skills that `skills` lacks are listed after it."""
+        new = self.skills[index_in(self.skills, skills)[:-1] == UNKNOWN]
+        return replace(self.recode(np.concatenate([skills, new]), items), n_new_skills=new.size)
+
     def _take(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Histories:
         columns = (self.position, self.skill, self.item, self.time, self.correct)
         position, skill, item, time, correct = (column.take(rows) for column in columns)
-        return Histories(offsets, position, skill, item, time, correct, self.skills, self.items)  # type: ignore[arg-type]
+        before, after = (type(own)({name: own[name].take(rows) for name in own}) for own in (self.before, self.after))
+        names = (self.skills, self.items)
+        return Histories(offsets, position, skill, item, time, correct, *names, before, after, self.n_new_skills)  # type: ignore[arg-type]
 
 
 def index_in(names: NDArray[np.object_], known: NDArray[np.object_]) -> NDArray[np.int32]:

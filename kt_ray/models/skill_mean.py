@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from kt_ray.models.base import Model, Prediction, Weights, by_history, require_positive, takes_weights_by_history
+from kt_ray.models.base import Model, Prediction, Weights, require_positive, takes_weights_by_history
 from kt_ray.models.histories import Histories
 
 
@@ -25,4 +25,4 @@ class SkillMean(Model):
 
     @takes_weights_by_history
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        return Prediction(np.repeat(by_history(weights["mean"], data), np.diff(data.offsets)))
+        return Prediction(np.repeat(np.full(data.n_students, weights["mean"]), np.diff(data.offsets)))

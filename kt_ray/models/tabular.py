@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from kt_core.column_names import AFTER, BEFORE
 from kt_core.grouping import run_starts, sorting_within
 from kt_ray.models.base import Model
 from kt_ray.models.fitted import Fits, NumbersBySkill, fitting_units
@@ -18,7 +19,7 @@ from kt_ray.models.histories import UNKNOWN, Histories, renumber
 def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, NDArray[np.int64]]:
     """The histories in a table, and the table row behind each of their rows.
 
-    The table has student, position, skill and correct, and may have item and timestamp. The result does
+    The table has student, position, skill and correct, and may have item, timestamp and features. The result does
     not depend on its row order. With `per_skill`, a history is one student's rows on one skill, and the
     histories of a skill stand together.
     """
@@ -42,8 +43,21 @@ def sorted_histories(responses: pa.Table, per_skill: bool) -> tuple[Histories, N
         correct=responses["correct"].to_numpy().astype(np.int8)[rows],
         skills=skills,
         items=items,
+        before=_features(responses, BEFORE, rows),
+        after=_features(responses, AFTER, rows),
     )
     return histories, rows
+
+
+def _features(responses: pa.Table, prefix: str, rows: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+    found = {}
+    for name in responses.column_names:
+        if name.startswith(prefix) and pa.types.is_floating(responses[name].type):
+            found[name.removeprefix(prefix)] = responses[name].to_numpy()[rows]
+        elif name.startswith(prefix):
+            codes, names = _codes(responses[name])
+            found[name.removeprefix(prefix)] = np.array([*names, None], object)[codes[rows]]
+    return found
 
 
 class Predicted(NamedTuple):

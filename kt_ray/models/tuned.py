@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,23 +14,23 @@ from kt_ray.models.histories import Histories
 _VALIDATION_SHARE = 0.2
 
 
+def _of_candidates(name: str) -> Any:
+    return property(lambda self: getattr(self.candidates[0], name))
+
+
 @dataclass(frozen=True)
 class Tuned(Model):
     """The candidate with the least validation log loss, fitted again on all the training students."""
 
     candidates: tuple[Model, ...]
 
-    @property
-    def per_skill(self) -> bool:  # type: ignore[override]
-        return self.candidates[0].per_skill
-
-    @property
-    def uses_gpu(self) -> bool:  # type: ignore[override]
-        return self.candidates[0].uses_gpu
-
-    @property
-    def predicts_on_gpu(self) -> bool:
-        return self.candidates[0].predicts_on_gpu
+    # What a model says of itself is the same for all candidates, since they are of one class.
+    per_skill = _of_candidates("per_skill")
+    uses_gpu = _of_candidates("uses_gpu")
+    predicts_on_gpu = _of_candidates("predicts_on_gpu")
+    predicts_new_skills = _of_candidates("predicts_new_skills")
+    by_skill = _of_candidates("by_skill")
+    by_item = _of_candidates("by_item")
 
     def bounds(self) -> dict[str, tuple[float, float]]:
         """Those that all candidates share."""

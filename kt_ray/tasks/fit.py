@@ -68,14 +68,18 @@ class FitTask(Task):
         if not len(table):
             return {}
         histories, rows = sorted_histories(table, self.model.per_skill)
-        trains_folds = table[TRAINS_FOLDS].to_numpy()[rows[histories.offsets[:-1]]]
+        trains_folds = table[TRAINS_FOLDS].to_numpy()[rows]
         del table
+        if not self.model.per_skill:
+            return {(None, folds[0]): fit(self.model, histories, self._random(folds[0], None))}
         fits: Fits = {}
         for skill, students in fitting_units(histories, self.model):
-            for fold in folds if skill is None else (*folds, ALL_STUDENTS):
-                own = students if fold == ALL_STUDENTS else students[trains_folds[students] >> fold & 1 == 1]
-                if own.size:
-                    fits[skill, fold] = fit(self.model, histories.select(own), self._random(fold, skill))
+            own = histories.select(students)
+            own_folds = trains_folds[histories.offsets[students[0]] : histories.offsets[students[-1] + 1]]
+            for fold in (*folds, ALL_STUDENTS):
+                train = own if fold == ALL_STUDENTS else own.where(own_folds >> fold & 1 == 1)
+                if train.n_rows:
+                    fits[skill, fold] = fit(self.model, train, self._random(fold, skill))
         return fits
 
     def _fit_to_shards(self, training: TrainingRows) -> Fits:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kt_core.manifest import FitPart, SystemFacts
 from kt_core.storage.paths import file_name
+from kt_ray.tasks.saving import ALL_STUDENTS
 
 _TASKS_PER_MODEL = 16
 _FEWEST_ROWS_PER_TASK = 70_000
@@ -47,6 +48,13 @@ def _pack(sizes: NDArray[np.float64]) -> NDArray[np.int64]:
     cost = sizes + _ROWS_WORTH_OF_A_SKILL
     target = np.clip(cost.sum() / _TASKS_PER_MODEL, _FEWEST_ROWS_PER_TASK, _MOST_ROWS_PER_TASK)
     return ((np.cumsum(cost) - cost / 2) // target).astype(np.int64)
+
+
+def plan_all_students(answers: pd.DataFrame) -> Iterator[Planned]:
+    """For a model of the whole log that reports parameters by skill: one more fit of each system."""
+    for system, rows in answers.groupby(["system", "fold"])["responses"].sum().groupby("system").max().items():
+        part = FitPart(name=f"{file_name(system)}.all", system=system, skills=None, folds=(ALL_STUDENTS,))
+        yield Planned([part], int(rows))
 
 
 def plan_folds(answers: pd.DataFrame) -> Iterator[Planned]:

@@ -23,7 +23,7 @@ from kt_core.storage.workspace import Workspace
 from kt_ray.models.base import Model, Weights, predicts_all_skills_at_once
 from kt_ray.models.fitted import Fits, Fitted, NumbersBySkill
 
-# In place of a fold: the fit on all students, which gives a per-skill model's reported parameters and predicts nothing.
+# In place of a fold: the fit on all students, which gives the reported parameters and predicts nothing.
 ALL_STUDENTS = -1
 _INDEX = "index.json"
 
@@ -39,13 +39,13 @@ def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fit
     bounds = model.bounds()
     numbers, arrays, index = [], {}, []
     for number, ((skill, fold), fitted) in enumerate(fits.items()):
-        for name, value in fitted.weights.items():
-            if np.ndim(value):
-                arrays[f"{number}/{name}"] = np.ascontiguousarray(value)
-            else:
-                on_bound = any(abs(float(value) - limit) < 1e-9 for limit in bounds.get(name, ()))
-                shown_fold = None if fold == ALL_STUDENTS else fold
-                numbers.append((part.system, model_name, skill, shown_fold, name, float(value), on_bound))
+        arrays |= {
+            f"{number}/{name}": np.ascontiguousarray(own) for name, own in fitted.weights.items() if np.ndim(own)
+        }
+        shown_fold = None if fold == ALL_STUDENTS else fold
+        for own_skill, item, name, value in fitted.parameters(skill):
+            on_bound = any(abs(value - limit) < 1e-9 for limit in bounds.get(name, ()))
+            numbers.append((part.system, model_name, own_skill, shown_fold, name, value, on_bound, item))
         index.append({"skill": skill, "fold": fold, "skills": fitted.skills.tolist(), "items": fitted.items.tolist()})
     arrays[_INDEX] = np.frombuffer(json.dumps({"fits": index}).encode(), np.uint8)
     columns = list(zip(*numbers, strict=True)) or [()] * len(PARAMETERS)
@@ -57,7 +57,7 @@ def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fit
 
 
 def load(saved: SavedFit, model: Model, system: str) -> Fits | NumbersBySkill:
-    parts = [part for part in saved.fit.parts if part.system == system]
+    parts = [part for part in saved.fit.parts if part.system == system and part.folds != (ALL_STUDENTS,)]
     if predicts_all_skills_at_once(model):
         numbers = pa.concat_tables([PARAMETERS.empty_table(), *(read_parameters(saved, part) for part in parts)])
         if len(numbers):
@@ -79,8 +79,8 @@ def _by_skill(numbers: pa.Table) -> NumbersBySkill:
 
 def read_parameters(saved: SavedFit, part: FitPart) -> pa.Table:
     table = saved.run.read_table(_file(part, "parquet"))
-    if saved.fit.format_version == 1 and len(table):
-        return version_1.parameters(table, {table["model"][0].as_py(): saved.fit})
+    if saved.fit.format_version == 1:
+        return version_1.parameters(table, dict.fromkeys(table["model"][:1].to_pylist(), saved.fit))
     return table
 
 
@@ -102,6 +102,8 @@ def _load_part(saved: SavedFit, model: Model, part: FitPart) -> Fits:
         number, _, name = key.partition("/")
         in_order[int(number)][name] = array
     numbers = read_parameters(saved, part)
+    # The others only repeat what is among the arrays.
+    numbers = numbers.filter(~pc.field("parameter").isin(pa.array([*model.by_skill, *model.by_item], pa.string())))
     columns = (
         numbers["skill"],
         pc.fill_null(numbers["fold"], ALL_STUDENTS),
@@ -110,7 +112,8 @@ def _load_part(saved: SavedFit, model: Model, part: FitPart) -> Fits:
     )
     for skill, fold, name, value in zip(*(column.to_pylist() for column in columns), strict=True):
         weights[skill, fold][name] = np.array(value)
+    is_current = saved.fit.format_version > 1
     return {
-        key: Fitted(model, weights[key], np.array(fit["skills"], object), np.array(fit["items"], object))
+        key: Fitted(model, weights[key], np.array(fit["skills"], object), np.array(fit["items"], object), is_current)
         for key, fit in zip(weights, index, strict=True)
     }

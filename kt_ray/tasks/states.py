@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kt_core.column_names import is_feature
 from kt_core.grouping import Index
 from kt_core.manifest import PredictionCounts
 from kt_core.schemas import RESPONSES
@@ -30,7 +31,13 @@ class StatesTask(PredictTask):
         for system, _, own in systems:
             tested = own.filter(pc.field("fold").isin(self.tested_folds[system]))
             if len(tested):
-                states.append(_states(predictor, system, tested.select(_COLUMNS).cast(_HISTORY)))
+                features = [
+                    field.with_type(getattr(field.type, "value_type", field.type))
+                    for field in tested.schema
+                    if is_feature(field.name)
+                ]
+                schema = pa.schema([*_HISTORY, *features])
+                states.append(_states(predictor, system, tested.select(schema.names).cast(schema)))
             receipt.systems[system] = PredictionCounts()
         if states:
             receipt.files.append(predictor.workspace.write_table(f"{self.number:05}.parquet", pa.concat_tables(states)))
@@ -41,6 +48,7 @@ def _states(predictor: Predictor, system: str, history: pa.Table) -> pa.Table:
     """Ask the saved model about one more response, with every skill that the student has practised.
 
     A model predicts all of a response's rows before it sees the answer, so the made-up answer plays no part.
+    That response has no item, and none of its features.
     """
     practised = history.group_by(["student", "skill", "fold"]).aggregate([("opportunity", "max"), ("timestamp", "max")])
     latest = history.group_by("student").aggregate([("timestamp", "max")])
@@ -52,7 +60,9 @@ def _states(predictor: Predictor, system: str, history: pa.Table) -> pa.Table:
         "correct": pa.repeat(0, len(practised)),
         "opportunity": pc.add(practised["opportunity_max"], 1),
     }
-    extended = pa.concat_tables([history, pa.table(next_response).select(_COLUMNS).cast(_HISTORY)])
+    extended = pa.concat_tables(
+        [history, pa.table(next_response).select(_COLUMNS).cast(_HISTORY)], promote_options="default"
+    )
     p_next, p_mastered, fallback = (values[len(history) :] for values in predictor.predict(system, extended))
     return pa.table(
         {

@@ -12,6 +12,7 @@ from kt_core.column_names import TRAINS_FOLDS
 from kt_core.manifest import FitPart, PrepareStage, StoredFile
 from kt_core.schemas import TRAINING
 from kt_core.storage.run_folder import RunFolder
+from kt_ray.tasks.saving import ALL_STUDENTS
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,15 @@ class TrainingRows:
         """One of that many shards of whole students. Which students does not depend on how the files were cut."""
         part, low, high = self.part, number / n_shards, (number + 1) / n_shards
         wanted = (pc.field("system") == part.system) & (pc.field("lot") >= low) & (pc.field("lot") < high)
-        wanted &= pc.bit_wise_and(pc.field(TRAINS_FOLDS), sum(1 << fold for fold in part.folds)) != 0
+        if part.folds != (ALL_STUDENTS,):
+            wanted &= pc.bit_wise_and(pc.field(TRAINS_FOLDS), sum(1 << fold for fold in part.folds)) != 0
         if part.skills is not None:
             wanted &= (pc.field("skill") >= part.skills[0]) & (pc.field("skill") <= part.skills[1])
-        tables = [TRAINING.empty_table()]
+        tables = []
         for file, (lowest, highest) in self.files:
             if lowest < high and low <= highest:
                 location = self.run.locate(file)
                 with self.run.explaining(file):
                     fragment = ds.ParquetFileFormat().make_fragment(location.path, location.filesystem)
                     tables.append(fragment.to_table(filter=wanted, use_threads=False))
-        return pa.concat_tables(tables)
+        return pa.concat_tables(tables or [TRAINING.empty_table()])

@@ -62,12 +62,16 @@ class LinedUp:
         return self.take(np.flatnonzero(np.bincount(response, lacks_p)[response] == 0))
 
     def one_row_per_response(self) -> LinedUp:
-        """A response with several skills has the mean of their predictions, at the lowest of their opportunities."""
+        """A response with several skills has the mean of their predictions, at the lowest of their opportunities.
+
+        It is in a cold start only if all its rows are, so it is on an unseen skill only if it has no other.
+        """
         if self.starts_response.all():
             return self
         starts = np.flatnonzero(self.starts_response)
         mean = np.add.reduceat(self.p, starts, axis=1) / np.diff(starts, append=self.student.size)
-        return replace(self.take(starts), p=mean, opportunity=np.minimum.reduceat(self.opportunity, starts))
+        opportunity, units = (np.minimum.reduceat(own, starts, axis=-1) for own in (self.opportunity, self.units))
+        return replace(self.take(starts), p=mean, opportunity=opportunity, units=units)
 
 
 class Members(NamedTuple):

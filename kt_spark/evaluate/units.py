@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from kt_core.grouping import group_ids, is_first
 from kt_core.hashing import Hashes, combine, hash_text
 from kt_core.manifest import Manifest, StoredFile
+from kt_core.storage import version_1
 from kt_core.storage.run_folder import RunFolder
 from kt_spark.arrays import mask
 from kt_spark.engine.distributed import Distributed, Engine
 
 SKILL, OVERALL, COLD_START, GROUP = "skill", "overall", "cold_start", "group:"
-COLD_STARTS = NEW_STUDENT, UNSEEN_ITEM = "new_student", "unseen_item"
+COLD_STARTS = NEW_STUDENT, UNSEEN_ITEM, UNSEEN_SKILL = "new_student", "unseen_item", "unseen_skill"
 # The columns that name a unit. `side` tells two runs apart in a comparison.
 UNIT = ["side", "system", "kind", "name"]
 NO_UNIT = -1
@@ -81,11 +82,13 @@ class EvaluationPlan:
 
     def columns(self, *more: str) -> list[str]:
         """Those that say which units a row is in, and these."""
-        return list(dict.fromkeys(["system", "student", "skill", "position", "item_seen", *self.groups, *more]))
+        of_units = ["system", "student", "skill", "position", "item_seen", "skill_seen", "fallback", *self.groups]
+        return list(dict.fromkeys([*of_units, *more]))
 
     def read(self, source: SideFile, *more: str) -> Iterator[pa.Table]:
         """The rows of these models, a row group at a time, with `model` as an index."""
         for table in source.run.read_groups(source.file, self.columns("model", "p", *more)):
+            table = version_1.with_skill_seen(table)
             names = table["model"].combine_chunks()
             model = pc.index_in(names.dictionary, pa.array(self.models)).take(names.indices)
             table = table.drop_columns("model").append_column("model", model)
@@ -123,6 +126,7 @@ class EvaluationPlan:
             is_new = np.asarray(table["position"]) <= self.new_student_responses
             yield COLD_START, is_new.view(np.int8), pa.array([NEW_STUDENT])
             yield COLD_START, mask(pc.invert(table["item_seen"])).view(np.int8), pa.array([UNSEEN_ITEM])
+            yield COLD_START, mask(pc.invert(table["skill_seen"])).view(np.int8), pa.array([UNSEEN_SKILL])
         for group in self.groups:
             yield GROUP + group, *of_column(group)
 

@@ -58,6 +58,8 @@ def _side_by_side(records: Records, plan: EvaluationPlan) -> LinedUp:
     p, mastered = np.empty((2, n_models, rows.size))
     p.ravel()[cell], mastered.ravel()[cell] = records["p"], records["p_mastered"]
 
+    if plan.n_other_kinds:  # In format version 1, predictions made elsewhere do not show which skills were unseen.
+        np.maximum.at(rows["units"], row, records["units"])
     student = pd.factorize(rows["student"], sort=True)[0]
     response = pair_key(rows["units"][:, 1], rows["position"])  # Two runs' systems are different units.
     order = sorting_within(student, response, rows["units"][:, 0])

@@ -188,6 +188,8 @@ class Decoder:
 
     def _spelled(self, role: str, text: pa.Array, stored_as: pa.DataType) -> pa.Array:
         is_id = role in _ID_ROLES
+        if role.startswith("feature:"):
+            return pc.if_else(pc.is_in(text, pa.array(self.missing_values, pa.string())), None, text)
         if pa.types.is_integer(stored_as) or not (is_id or role.partition(":")[0] in _NAME_ROLES):
             return text
         if role not in _LIST_ROLES and contains(text, LIST_SEPARATOR):

@@ -88,6 +88,12 @@ def _first_layout(files: list[LogFile], search: ColumnSearch, reading: Reading) 
     raise errors[0] if errors else InputError(f"{', '.join(reading.logs)} is empty. Export it again.")
 
 
+def has_column(snapshot: Snapshot, name: str) -> bool:
+    search = ColumnSearch({name: name})
+    first = unpacked(Listing(snapshot.files, []), search.count_known).files[0]
+    return bool(places_of(name, _open(first, search, Reading()).header))
+
+
 def open_table(snapshot: Snapshot, columns: dict[str, str], optional: tuple[str, ...]) -> Source:
     """Any table that is not a log, with these roles and those of `optional` that it has."""
     reading, search = Reading(), ColumnSearch(columns)

@@ -148,7 +148,7 @@ class RowRules:
             is_partial_credit=pa.array(is_partial),
             is_scaffold=log.get("is_scaffold", false),
             is_retry=log.get("is_retry", false),
-            extra={role: log[role] for role in self.study.group_roles}
+            extra={role: log[role] for role in self.study.text_roles}
             | {role: pa.array(numbers(log[role])) for role in self.study.logged_roles},
         )
         own = log.get("drop", pa.nulls(n, pa.string()))

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,11 +32,24 @@ from kt_spark.arrays import index_of
 from kt_spark.engine.distributed import Distributed
 
 STUDENTS_PER_SKILL = 100
-_NOT_A_FOLD_SEED = 1 << 32
+_NOT_A_FOLD_SEED, _HOLD_OUT_SEED = 1 << 32, 1 << 35
 # A place in the queue is a whole number, so that blocks can add up how many responses stand at each. The
 # queue's first two parts take a tier of places each, and the third is spread over the rest on a log scale.
 _PLACES_PER_TIER = 512
 _PLACES = 8 * _PLACES_PER_TIER
+
+
+class HoldOut(NamedTuple):
+    """Skills or items are dealt into parts by their names. Each fold's sample leaves out the rows of another part."""
+
+    column: str
+    n_parts: int
+
+    def folds(self, responses: pa.Table, seed: int, n_folds: int) -> Index:
+        """For each row, as bits, the folds that leave it out."""
+        part = hash_text(responses[self.column], seed + _HOLD_OUT_SEED) % np.uint64(self.n_parts)
+        of_part = [sum(1 << fold for fold in range(k, n_folds, self.n_parts)) for k in range(self.n_parts)]
+        return np.asarray(np.array(of_part)[part] * np.asarray(responses[self.column].is_valid()))
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,7 @@ class Sampler:
     students_of_skill: Index
     # (system, fold): the last place in the queue that is taken.
     last_place: Index
+    hold_out: HoldOut | None = None
 
     @property
     def takes_everyone(self) -> bool:
@@ -63,6 +77,10 @@ class Sampler:
 
     def trains_folds(self, responses: pa.Table) -> Index:
         """For each row, as bits, the folds whose samples hold it."""
+        folds = self._folds_of_students(responses)
+        return folds if self.hold_out is None else folds & ~self.hold_out.folds(responses, self.seed, self.n_folds)
+
+    def _folds_of_students(self, responses: pa.Table) -> Index:
         if self.takes_everyone:
             return np.asarray(self.may_train[self.system_of(responses), np.asarray(responses["fold"])])
         students = _Students.of(responses, self)

@@ -27,7 +27,7 @@ from kt_spark.logs.formats.lookup import Lookup
 from kt_spark.logs.source import Source
 from kt_spark.logs.values.dates import Clue
 from kt_spark.logs.values.skills import loose_spellings, separator_of
-from kt_spark.prepare import find_copies, objections
+from kt_spark.prepare import features, find_copies, objections
 from kt_spark.prepare.census import census_of, items_of, students_of, summed_census
 from kt_spark.prepare.check_rows import RowRules, student_hashes
 from kt_spark.prepare.decisions import Decisions, with_restarting_order
@@ -57,6 +57,7 @@ class Examined:
     censuses: list[pd.DataFrame]
     students: pa.Table  # As `students_of` gives them.
     items: pa.Table  # The distinct systems and items.
+    number_features: frozenset[str]
     # Why the log, though readable, cannot be studied as it is.
     objections: list[str]
     # The settings, with what this log showed about its dates and order filled in: for reading another one like it.
@@ -64,7 +65,8 @@ class Examined:
 
     def responses(self) -> Distributed[pa.Table]:
         """A table for each block that has any."""
-        return self._with_numbered_folds(self.blocks.map(lambda block: block.responses))
+        of_numbers = self.number_features
+        return self._with_numbered_folds(self.blocks.map(lambda block: features.typed(block.responses, of_numbers)))
 
     def outlines(self) -> Distributed[pa.Table]:
         """The same rows, with only the columns that training samples are drawn from."""
@@ -113,6 +115,7 @@ class _Summary(NamedTuple):
     census: pd.DataFrame
     students: pa.Table
     items: pa.Table
+    features: pd.DataFrame
 
 
 class _Pass(NamedTuple):
@@ -259,9 +262,8 @@ def _make_blocks(rows: _Shuffled, study: Study, decisions: Decisions) -> _Pass:
 
     def describe(block: Block) -> tuple[_Summary, pa.Table]:
         rows = block.responses
-        return _Summary(block.tally, block.patterns, census_of(rows), students_of(rows), items_of(rows)), outline_of(
-            rows
-        )
+        described = (census_of(rows), students_of(rows), items_of(rows), features.counts_of(rows, study))
+        return _Summary(block.tally, block.patterns, *described), outline_of(rows)
 
     summaries_and_outlines = blocks.map(describe).kept()
     summaries = summaries_and_outlines.map(itemgetter(0)).collect()
@@ -277,6 +279,11 @@ def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) 
     items = items_of(pa.concat_tables([nothing, *(summary.items for summary in found.summaries)]))
     students = pa.concat_tables([STUDENTS.empty_table(), *(summary.students for summary in found.summaries)])
     raised = objections.about_ids(reader, accounts, censuses, items)
+    number_features = study.saved_numbers or frozenset[str]()
+    if study.features and found.summaries:
+        counts = features.summed([summary.features for summary in found.summaries])
+        number_features = features.columns_of_numbers(counts, study)
+        raised += features.objections(counts, number_features, study)
     folds, has_fold_column = {}, "fold" in reader.layout.columns
     for system, account in accounts.items():
         if system in decisions.retries_dropped and reader.reading.retries == "auto":
@@ -302,6 +309,7 @@ def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) 
         censuses=censuses,
         students=students,
         items=items,
+        number_features=number_features,
         objections=raised,
         settled_reading=_settled_reading(source, found),
     )

@@ -135,7 +135,7 @@ def _placed_in_window(responses: Responses, study: Study, decisions: Decisions, 
 def _content_hashes(kept: Responses, study: Study) -> NDArray[np.uint64]:
     """For each response and skill, a hash of all that is stored about it."""
     rows = kept.rows
-    texts = [rows.student, rows.item, rows.response, rows.fold, *(rows.extra[role] for role in study.group_roles)]
+    texts = [rows.student, rows.item, rows.response, rows.fold, *(rows.extra[role] for role in study.text_roles)]
     values = [np.asarray(column.fill_null(0)) for column in (rows.time, rows.whole_order, rows.correct)]
     of_response = combine(places(run_starts(kept.student)), *map(hash_text, texts), *values)
     logged = [np.nan_to_num(np.asarray(p), nan=-1).view(np.uint64) for p in kept.logged.values()]
@@ -177,7 +177,7 @@ def _numbered(kept: Responses, scored: Mask, study: Study) -> pa.Table:
             "correct": rows.correct.cast(pa.int32()),
             "fold": rows.fold,
             "scored": scored,
-            **{name: rows.extra[role] for role, name in study.group_roles.items()},
+            **{name: rows.extra[role] for role, name in study.text_roles.items()},
         }
     )
     repeated = of_responses if is_whole_range(response, len(rows)) else of_responses.take(response)

@@ -16,15 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from kt_core.column_names import TRAINS_FOLDS
+from kt_core.column_names import TRAINS_FOLDS, is_feature
 from kt_core.grouping import sorting_within
 from kt_core.hashing import hash_text
 from kt_core.manifest import StoredFile
-from kt_core.schemas import TRAINING
+from kt_core.schemas import TRAINING, with_extra_columns
 from kt_core.storage import paths
 from kt_core.storage.workspace import Workspace
 from kt_core.training_sample import TrainingSample
-from kt_spark.arrays import index_of, ranks
+from kt_spark.arrays import columns_of, index_of, plain, ranks
 from kt_spark.engine.exchange import Parcel, join_tables, split_table
 
 ROWS_PER_FILE = 500_000
@@ -57,13 +57,13 @@ class Shelves:
         return int(self.width.sum()) + 1
 
     def send(self, responses: pa.Table) -> Iterator[Parcel]:
-        rows = responses.select([name for name in TRAINING.names if name != "lot"])
+        rows = responses.select([name for name in responses.column_names if name in TRAINING.names or is_feature(name)])
         rows = rows.filter(pc.not_equal(rows[TRAINS_FOLDS], 0))
         if len(rows):
             lot = (hash_text(rows["student"], _LOT_SEED) >> np.uint64(11)) / 2.0**53
             system = index_of(rows["system"], self.systems)
             file = np.minimum(self.start[system] + lot * self.width[system], self.n_files - 1)
-            yield from split_table(rows.append_column("lot", [lot]).cast(TRAINING), file)
+            yield from split_table(plain(with_extra_columns(TRAINING, columns_of(rows) | {"lot": pa.array(lot)})), file)
 
 
 def write_training_file(workspace: Workspace, name: str, number: int, parts: list[pa.Buffer]) -> list[TrainingFile]:

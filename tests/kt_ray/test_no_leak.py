@@ -21,10 +21,10 @@ def quick(name):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_model_passes_the_suite(name):
-    assert len(coldstart.check_model(quick(name))) == 9
+    assert len(coldstart.check_model(quick(name))) == 10
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "skill-mean"])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("skill-mean", "afm")])
 def test_every_model_learns(name):
     model = quick(name)
     train, test = (example_log(np.random.default_rng(seed), model.per_skill) for seed in (0, 1))
@@ -47,6 +47,8 @@ def test_tuning_passes_the_suite():
         (own_models.SeesAnswerAtEndOfChunk(chunk=1333), r"changing answers.*\(response 1333\)"),
         (own_models.SeesAnswerAfter512(), r"changing answers.*\(response 513\)"),
         (own_models.SeesTimeSpent(), r"how long its response took.*\(response 2\).*own time"),
+        (own_models.SeesOwnHints(), "`after` columns.*data.after"),
+        (own_models.NumbersNewSkills(), "later responses|other students"),
         (own_models.SeesLength(), "later responses"),
         (own_models.SeesBatch(), "other students"),
         (own_models.Unseeded(), "same seed"),
@@ -77,8 +79,9 @@ def test_a_folds_answers_never_reach_its_own_models(finished, log, tmp_path):
     ).any()
 
     new = again.predictions.query("skill == 'a new skill'")
-    assert new["fallback"].all() and not new["item_seen"].any()
-    assert again.manifest["fits"]["bkt"]["fallback"] == again.predictions["fallback"].sum() / 3 == len(new) / 3
+    assert not (new["item_seen"] | new["skill_seen"]).any() and new["fallback"].equals(new["model"] != "dkvmn")
+    assert again.manifest["fits"]["bkt"]["fallback"] == again.predictions["fallback"].sum() / 2 == len(new) / 3
+    new = new.query("fallback")
     training = again.responses.query("fold != 0 and opportunity == 1")
     assert new.query("opportunity == 1")["p"].to_numpy() == pytest.approx(training["correct"].mean(), abs=1e-3)
 

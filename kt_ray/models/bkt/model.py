@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kt_core.jit.kernel import kernel
-from kt_ray.models.base import Model, Prediction, Weights, by_history, takes_weights_by_history
+from kt_ray.models.base import Model, Prediction, Weights, takes_weights_by_history
+from kt_ray.models.bkt.trace import trace
 from kt_ray.models.histories import Histories
 
 Limits = tuple[float, float]
@@ -59,31 +58,7 @@ class BKT(Model):
 
     @takes_weights_by_history
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        values = np.column_stack([by_history(weights.get(name, 0.0), data) for name in PARAMETERS])
-        return Prediction(*_trace(data.correct, data.offsets, values))
-
-
-@kernel
-def _trace(
-    correct: NDArray[np.int8],
-    offsets: NDArray[np.int64],
-    parameters: NDArray[np.float64],
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """P(correct) and P(mastered) before each answer is seen. With u = P(not mastered), first 1 - prior:
-
-        p = u guess + (1 - u)(1 - slip)
-        q = u guess / p if correct, else u (1 - guess) / (1 - p);   next u = q (1 - learn) + (1 - q) forget
-
-    It is u that is tracked, because 1 - u rounds to 1 after a run of right answers and never comes back.
-    """
-    p = np.empty(correct.size)
-    mastered = np.empty(correct.size)
-    for s in range(offsets.size - 1):
-        prior, learn, guess, slip, forget = parameters[s]
-        u = 1 - prior
-        for t in range(offsets[s], offsets[s + 1]):
-            mastered[t] = 1 - u
-            p[t] = u * guess + (1 - u) * (1 - slip)
-            q = u * guess / p[t] if correct[t] else u * (1 - guess) / (1 - p[t])
-            u = max(q * (1 - learn) + (1 - q) * forget, 1e-300)
-    return p, mastered
+        lengths = np.diff(data.offsets)
+        guess, slip = (np.repeat(np.full(data.n_students, weights[name]), lengths) for name in ("guess", "slip"))
+        p, unmastered = trace(data, weights, guess, slip)
+        return Prediction(p, 1 - unmastered)

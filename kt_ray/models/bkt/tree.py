@@ -1,7 +1,7 @@
 """BKT's loss on one skill, for many parameter values at once.
 
 Students who have given the same answers so far are in the same state, so the kernels walk the tree of
-answer prefixes instead of the responses. The recurrence is that of `bkt._trace`.
+answer prefixes instead of the responses. The recurrence is that of `trace.py`.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,18 @@ from scipy import sparse
 from scipy.special import expit, logit
 
 from kt_core.keys import pair_key
+from kt_ray.models import other_columns
 from kt_ray.models.base import Weights
 from kt_ray.models.boost.history import MAX_RELATED, history_features
-from kt_ray.models.histories import Histories
+from kt_ray.models.histories import UNKNOWN, Histories
 from kt_ray.models.logistic.elo import Elo
 
 Array = NDArray[Any]
 
 _ELO = Elo()
 _SMOOTHING_ROUNDS = 2
+# Training students are dealt into this many parts. Each part's features use only the others' answers.
+_PARTS = 8
 
 
 class _Context:
@@ -50,19 +54,22 @@ class _Context:
         }
 
 
-def learn(train: Histories, part: Array, n_parts: int) -> tuple[Weights, Array]:
-    """The tables that describe skills and items, and the features of the training rows.
+def learn(train: Histories, rng: np.random.Generator) -> tuple[Weights, Array, Array]:
+    """The tables that describe skills and items; and the features and answers of the rows to learn from.
 
     A training row must not be described by tables that hold its own answer, or the trees learn to read it
     back. So each part of the students gets tables made from the other parts.
+    Each part also gives the rows of some skills a second time, as if training had never met those.
     """
+    part = rng.permutation(train.n_students) % _PARTS
+    hidden_in_part = rng.permutation(max(train.skills.size, _PARTS))[: train.skills.size] % _PARTS
     context = _Context(train)
     rights, rows = (np.bincount(train.skill, weights, train.skills.size) for weights in (train.correct, None))
     skill_ease = logit((rights + 5 * (rights.sum() + 1) / (rows.sum() + 2)) / (rows + 5))
     rating = _ELO.ratings(train, skill_ease[train.skill]).sum(axis=1)
     p = expit(skill_ease[train.skill] + rating)
     skill_rank = np.argsort(np.argsort(-rows, kind="stable"))
-    shared = {"skill_ease": skill_ease, "skill_rank": skill_rank, "skill_rows": rows}
+    shared = {"skill_ease": skill_ease, "skill_rank": skill_rank, "skill_rows": rows} | other_columns.learn(train)
     index = {}
     for name, key in context.keys.items():
         shared[f"{name}.keys"], index[name] = np.unique(key, return_inverse=True)
@@ -71,14 +78,19 @@ def learn(train: Histories, part: Array, n_parts: int) -> tuple[Weights, Array]:
     def tables(keep: Array) -> Weights:
         return shared | _tables(train, context, index, np.flatnonzero(keep), p, rating, skill_rank)
 
-    result = None
+    found, answers = [], []
     for k in np.unique(part):
-        students = np.flatnonzero(part == k)
-        own = features(tables(row_part != k), train.select(students))
-        result = np.empty((train.n_rows, own.shape[1]), np.float32) if result is None else result
-        result[train.rows_of(students)[0]] = own
-    assert result is not None
-    return tables(np.ones(train.n_rows, np.bool_)), result
+        of_others, own = tables(row_part != k), train.select(np.flatnonzero(part == k))
+        is_hidden = hidden_in_part[own.skill] == k
+        found += [features(of_others, own), features(of_others, _as_new(own, is_hidden))[is_hidden]]
+        answers += [own.correct, own.correct[is_hidden]]
+    return tables(np.ones(train.n_rows, np.bool_)), np.concatenate(found), np.concatenate(answers)
+
+
+def _as_new(data: Histories, is_hidden: Array) -> Histories:
+    """With these rows on new skills and items. Each skill has a new one to stand in for it."""
+    skill, item = data.skill + np.int32(data.skills.size) * is_hidden, np.where(is_hidden, UNKNOWN, data.item)
+    return replace(data, skill=skill, item=item, skills=np.tile(data.skills, 2), n_new_skills=data.skills.size)
 
 
 def _tables(
@@ -137,13 +149,14 @@ def _related(train: Histories, rows: Array, residual: Array, rank: Array) -> Arr
 
 
 def features(tables: Weights, data: Histories) -> Array:
-    """(row, feature). The first is the Elo logit that the trees correct."""
+    """(row, feature). The first is the Elo logit that the trees correct, and the last are any categories."""
     context = _Context(data)
     item = tables["item"][context.item]
-    ease = tables["skill_ease"][data.skill] + item[:, 0]
+    skill_ease = data.of_skill(tables["skill_ease"], new=tables["skill_ease"].mean())
+    ease = skill_ease + item[:, 0]
     ratings = _ELO.ratings(data, ease)
     elo = ease + ratings.sum(axis=1)
-    own_skill = (tables["skill_ease"][data.skill], tables["skill_rows"][data.skill], context.after)
+    own_skill = (skill_ease, data.of_skill(tables["skill_rows"], new=0), context.after)
     history = history_features(
         data.offsets,
         data.response_offsets(),
@@ -153,12 +166,14 @@ def features(tables: Weights, data: Histories) -> Array:
         data.correct,
         data.correct - expit(elo),
         ease,
-        tables["skill_rank"],
+        np.append(tables["skill_rank"], np.full(data.n_new_skills, MAX_RELATED)),
         tables["related"],
         data.items.size + 1,
     )
     last_item = tables["item"][context.last_item][:, [0, 5]]
     columns = [elo, ease, ratings, *own_skill, item, last_item, *_looked_up(tables, context), history]
+    numbers, categories = other_columns.encode(tables, data)
+    columns += [numbers, *(np.where(number < 0, np.nan, number) for number, _ in categories)]
     return np.column_stack(columns).astype(np.float32)
 
 

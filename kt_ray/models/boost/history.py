@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kt_core.jit.kernel import kernel
+from kt_ray.models.histories import BREAK_SECONDS
 
 Array = NDArray[Any]
 
 MAX_RELATED = 200
 _N_FEATURES = 35
-_BREAK_SECONDS = 1800
 # What is kept about the student on each skill.
 _COUNT, _RIGHTS, _STREAK, _RECENT, _FAST, _SLOW, _SUM, _INDEX, _TIME, _FIRST, _EASE = range(11)
 
@@ -47,7 +47,7 @@ def history_features(
             gap = time[first] - last_time
             # A log's time is often that of the answer, so it holds how long the student thought, which gives the
             # answer away. This response's time is used only if it shows a break, too long to be thought.
-            now = time[first] if gap >= _BREAK_SECONDS else last_time
+            now = time[first] if gap >= BREAK_SECONDS else last_time
             for t in range(first, end):
                 own, seen, rank = of_skill[skill[t]], of_item[item[t]], skill_rank[skill[t]]
                 is_new = own[_COUNT] == 0
@@ -103,8 +103,8 @@ def history_features(
             medium += 0.1 * (mean_residual - medium)
             slow += 0.02 * (mean_residual - slow)
             recent_ease += 0.3 * (ease[first] - recent_ease)
-            sitting = sitting + 1 if gap < _BREAK_SECONDS else 0.0
-            if gap < _BREAK_SECONDS:
+            sitting = sitting + 1 if gap < BREAK_SECONDS else 0.0
+            if gap < BREAK_SECONDS:
                 pace = np.log1p(abs(gap)) if np.isnan(pace) else pace + 0.2 * (np.log1p(abs(gap)) - pace)
             first_time = time[first] if n == 1 else first_time
             last_time, last_gap = time[first], gap

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import ClassVar
 
 import numpy as np
 
 from kt_ray.models.base import Model, Prediction, Weights, require_positive, sigmoid
 from kt_ray.models.histories import Histories
+from kt_ray.models.logistic.elo import Elo
 
-# Training students are dealt into this many parts. Each part's features use only the others' answers.
-_PARTS = 8
+# With up to this many training students, the prediction is plain Elo's. Its share then falls with their number.
+_FEW_STUDENTS, _POWER = 10, 0.6
+_ELO = "elo."
 
 
 @dataclass(frozen=True)
 class Boost(Model):
-    """The trees correct an Elo prediction. A small log gets fewer than `trees`, by its size alone."""
+    """The trees correct an Elo prediction. A small log gets fewer than `trees`, by its size alone.
+
+    With few students the trees learn those students, so the prediction is drawn toward that of plain Elo.
+    """
+
+    predicts_new_skills: ClassVar[bool] = True
 
     trees: int = 300
     learning_rate: float = 0.08
@@ -37,8 +45,9 @@ class Boost(Model):
 
         from kt_ray.models.boost import features as boost_features
 
-        part = rng.permutation(train.n_students) % _PARTS
-        tables, features = boost_features.learn(train, part, _PARTS)
+        tables, features, answers = boost_features.learn(train, rng)
+        n_categories = sum(values.dtype == object for values in train.before.values())
+        categories = list(range(features.shape[1] - n_categories, features.shape[1]))
         options = {
             "objective": "binary",
             "learning_rate": self.learning_rate,
@@ -54,9 +63,12 @@ class Boost(Model):
             "seed": int(rng.integers(2**31)),
             "verbose": -1,
         }
-        rows = lightgbm.Dataset(features, train.correct, init_score=features[:, 0])
+        rows = lightgbm.Dataset(features, answers, init_score=features[:, 0], categorical_feature=categories)
         trees = lightgbm.train(options, rows, min(self.trees, 10 + int(np.sqrt(train.n_rows) / 2)))
-        return tables | {"trees": np.frombuffer(trees.model_to_string().encode(), np.uint8)}
+        elo = {_ELO + name: value for name, value in Elo().fit(train, rng).items()}
+        share = min(1.0, _FEW_STUDENTS / train.n_students) ** _POWER
+        learned = {"trees": np.frombuffer(trees.model_to_string().encode(), np.uint8), "share_of_elo": np.array(share)}
+        return tables | elo | learned
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
         import lightgbm
@@ -65,4 +77,8 @@ class Boost(Model):
 
         features = boost_features.features(weights, data)
         trees = lightgbm.Booster(model_str=weights["trees"].tobytes().decode())
-        return Prediction(sigmoid(features[:, 0] + trees.predict(features, raw_score=True, num_threads=1)))
+        p = sigmoid(features[:, 0] + trees.predict(features, raw_score=True, num_threads=1))
+        if share := weights.get("share_of_elo"):  # A fit of format version 1 has none.
+            of_elo = {name.removeprefix(_ELO): value for name, value in weights.items() if name.startswith(_ELO)}
+            p += share * (Elo().predict(of_elo, data).p - p)
+        return Prediction(p)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kt_ray.models import other_columns
 from kt_ray.models.base import Model, Prediction, Weights, require_positive, sigmoid
 from kt_ray.models.histories import Histories
+from kt_ray.models.logistic import regression
+from kt_ray.models.logistic.regression import Block, one_hot
 
 
 @dataclass(frozen=True)
@@ -18,62 +20,35 @@ class BestLR(Model):
 
     logit p = (a + a_skill) + (b + b_skill) s_skill + (c + c_skill) f_skill + d s_all + e f_all + ease of item
 
-    The two switches give the nested models that show where a lead comes from.
+    A new skill has no weights of its own, so it gets the shared ones. The switches give the nested models that show
+    where a lead comes from.
     """
+
+    predicts_new_skills: ClassVar[bool] = True
 
     other_skills: bool = True
     items: bool = True
     ridge: float = 1.0
+    features: bool = True  # Whether it uses the run's `features`.
 
     def __post_init__(self) -> None:
         require_positive(self, "ridge")
 
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
-        from scipy.optimize import minimize
-
-        features = self._features(train)
-        # Scaling each weight by its curvature cuts the steps needed severalfold.
-        scale = 1 / np.sqrt(0.2 * np.bincount(features.indices, features.data**2, features.shape[1]) + self.ridge)
-
-        def loss(scaled: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
-            weights = scaled * scale
-            logit = features @ weights
-            value = np.logaddexp(0, logit).sum() - logit @ train.correct + self.ridge / 2 * weights @ weights
-            return value, scale * (features.T @ (sigmoid(logit) - train.correct) + self.ridge * weights)
-
-        found = minimize(
-            loss, np.zeros(scale.size), jac=True, method="L-BFGS-B", options={"ftol": 1e-7, "maxiter": 300}
-        )
-        return {"weights": found.x * scale}
+        encoding = other_columns.learn(train) if self.features else {}
+        return encoding | {"weights": regression.fit_weights(self._blocks(encoding, train), train.correct, self.ridge)}
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        return Prediction(sigmoid(self._features(data) @ weights["weights"]))
+        return Prediction(sigmoid(regression.design(self._blocks(weights, data)) @ weights["weights"]))
 
-    def _features(self, data: Histories) -> Any:
-        from scipy import sparse
-
-        apart, rows = data.by_skill()
-        own = np.ones((data.n_rows, 3))
-        own[rows, 1:] = _log_counts(apart)
-        values = [own, own, _log_counts(data) * self.other_skills, ((data.item >= 0) * self.items)[:, None]]
-        n_fixed = 5 + 3 * data.skills.size
-        columns: list[Any] = [
-            [0, 1, 2],
-            5 + 3 * data.skill[:, None] + np.arange(3),
-            [3, 4],
-            n_fixed + 1 + data.item[:, None],
+    def _blocks(self, encoding: Weights, data: Histories) -> list[Block]:
+        own = np.column_stack([np.ones(data.n_rows), np.log1p(regression.earlier_answers_on_skill(data))])
+        numbers, categories = other_columns.encode(encoding, data)
+        return [
+            Block(own),
+            Block(np.log1p(regression.earlier_answers(data)) * self.other_skills),
+            Block(own, data.skill, data.n_known_skills),
+            Block(((data.item >= 0) * self.items)[:, None], data.item + 1, data.items.size + 1),
+            Block(np.hstack([np.nan_to_num(numbers), np.isnan(numbers)])),
+            *(one_hot(*category) for category in categories),
         ]
-        indices = np.hstack([np.broadcast_to(index, value.shape) for index, value in zip(columns, values, strict=True)])
-        starts = np.arange(0, indices.size + 1, indices.shape[1])
-        shape = (data.n_rows, n_fixed + 1 + data.items.size)
-        return sparse.csr_array((np.hstack(values).ravel(), indices.ravel(), starts), shape)
-
-
-def _log_counts(data: Histories) -> NDArray[np.float64]:
-    """(row, 2): log(1 + the history's earlier right responses), and the same for wrong ones."""
-    starts = data.response_offsets()
-    response = np.repeat(np.arange(starts.size - 1), np.diff(starts))
-    first = response[data.offsets[:-1]][data.student()]
-    rights = np.append(0, np.cumsum(data.correct[starts[:-1]], dtype=np.int64))
-    earlier_rights = rights[response] - rights[first]
-    return np.log1p(np.stack([earlier_rights, response - first - earlier_rights], axis=1))

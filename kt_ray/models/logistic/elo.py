@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,10 @@ class Elo(Model):
     """p = sigmoid(ease of skill + ease of item + overall rating + rating on the skill)
 
     After each answer both ratings move by (answer - p) times a step that shrinks from its first size to its last.
+    A new skill has the mean ease of the others.
     """
+
+    predicts_new_skills: ClassVar[bool] = True
 
     first_step: float = 0.5
     last_step: float = 0.1
@@ -59,7 +62,8 @@ class Elo(Model):
 
 
 def _ease(weights: Weights, data: Histories) -> Floats:
-    return np.asarray(weights["skill_ease"][data.skill] + weights["item_ease"][data.item + 1])
+    of_skill = data.of_skill(weights["skill_ease"], new=weights["skill_ease"].mean())
+    return np.asarray(of_skill + weights["item_ease"][data.item + 1])
 
 
 @kernel

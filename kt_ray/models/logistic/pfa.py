@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kt_core.jit.kernel import kernel
 from kt_core.jit.linear import solve_in_place
-from kt_ray.models.base import Model, Prediction, Weights, by_history, require_positive, takes_weights_by_history
+from kt_ray.models.base import Model, Prediction, Weights, require_positive, takes_weights_by_history
 from kt_ray.models.histories import Histories
 
 Floats = NDArray[np.float64]
@@ -49,7 +49,9 @@ class PFA(Model):
 
     @takes_weights_by_history
     def predict(self, weights: Weights, data: Histories) -> Prediction:
-        return Prediction(_trace(data.correct, data.offsets, *(by_history(weights[name], data) for name in PARAMETERS)))
+        return Prediction(
+            _trace(data.correct, data.offsets, *(np.full(data.n_students, weights[name]) for name in PARAMETERS))
+        )
 
 
 @kernel

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class DKT(NeuralModel):
     pads: ClassVar[bool] = True
+    skill_tables: ClassVar[tuple[str, ...]] = ("answers", "readouts", "ease")
 
     width: int = 64
     dropout: float = 0.4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class DKVMN(NeuralModel):
+    skill_tables: ClassVar[tuple[str, ...]] = ("skill_keys", "answer_values")
+
     slots: int = 20
     key_width: int = 50
     value_width: int = 200

@@ -21,6 +21,10 @@ class Recipe(Model):
     uses_gpu: ClassVar[bool] = True
     # True if the network pads a batch to its longest history. Batches are then made of like lengths.
     pads: ClassVar[bool] = False
+    predicts_new_skills: ClassVar[bool] = True
+    # The network's parameters that have rows for each skill. A new skill gets the mean of the others' rows.
+    skill_tables: ClassVar[tuple[str, ...]] = ()
+    predicts_in_double: ClassVar[bool] = True
 
     # `sgd` is the recipe of the DKVMN paper: momentum, a clipped gradient and a decaying rate.
     optimizer: Literal["adam", "sgd"] = "adam"

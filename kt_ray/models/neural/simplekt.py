@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from kt_ray.models.base import require_positive
 from kt_ray.models.neural.base import NeuralModel
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SimpleKT(NeuralModel):
+    skill_tables: ClassVar[tuple[str, ...]] = ("skills", "variations")
+
     learning_rate: float = 0.003
     batch_size: int = 16
     patience: int = 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ class Optimizer:
 
     def __init__(self, model: Recipe, network: nn.Module) -> None:
         self._model = model
-        self._parameters: list[torch.Tensor] = list(network.parameters())
+        self._parameters: list[torch.Tensor] = [p for p in network.parameters() if p.requires_grad]
         self._first, self._second = ([torch.zeros_like(p) for p in self._parameters] for _ in range(2))
         self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
 
@@ -115,12 +116,21 @@ def rows_of(table: torch.Tensor, index: NDArray[Any]) -> torch.Tensor:
 
 
 def predict(model: Recipe, weights: Weights, data: Histories) -> NDArray[np.float64]:
+    n_known = data.n_known_skills
+    weights = weights | {name: _with_mean_skill(weights[name], n_known) for name in model.skill_tables}
     with torch.random.fork_rng():
-        network = model.network(data.skills.size, data.items.size)
+        network = model.network(n_known + bool(model.skill_tables), data.items.size)
     network.load_state_dict({name: torch.tensor(weights[name]) for name in network.state_dict()})
     # A matrix product rounds differently as the batch changes shape. Computing in double precision and
     # keeping single makes equal histories tie exactly, whoever else is in the batch.
-    return _probabilities(network.to(device(), torch.float64), data).astype(np.float32).astype(np.float64)
+    network.to(device(), torch.float64 if model.predicts_in_double else torch.float32)
+    as_one_new_skill = replace(data, skill=np.minimum(data.skill, n_known))
+    return _probabilities(network, as_one_new_skill).astype(np.float32).astype(np.float64)
+
+
+def _with_mean_skill(table: NDArray[Any], n_skills: int) -> NDArray[Any]:
+    """The table may have several rows for each skill, such as one for each answer."""
+    return np.concatenate([table, table.reshape(n_skills, -1, *table.shape[1:]).mean(axis=0)])
 
 
 @torch.no_grad()
