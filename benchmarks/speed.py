@@ -12,7 +12,6 @@ import subprocess
 import sys
 import venv
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +19,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from sklearn.metrics import roc_auc_score, root_mean_squared_error
+from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 import coldstart
 from benchmarks.timing import COLDSTART, command_seconds, print_table, seconds
 from kt_core.machine import cores
-from kt_core.ranges import parse_range
-from kt_core.settings import Evaluation
 from kt_ray.models.fitted import fitting_units
 from kt_ray.models.histories import Histories
 from kt_ray.models.neural import training
@@ -99,19 +96,6 @@ def dkvmn_epoch(responses: pd.DataFrame) -> float:
     return seconds(lambda: training.run_epoch(model, network, optimizer, chunks, 0, rng), 15)
 
 
-def pandas_evaluate(run: Path) -> None:
-    """Point estimates of AUC, AUC within fold and RMSE, for each model, skill and range, and overall."""
-    rows = pd.read_parquet(run / "predictions", columns=["model", "skill", "opportunity", "fold", "correct", "p"])
-    ranges = list(map(parse_range, Evaluation().ranges()))
-    for _, own in chain(rows.groupby("model"), rows.groupby(["model", "skill"])):
-        opportunity, fold, correct, p = (own[name].to_numpy() for name in ("opportunity", "fold", "correct", "p"))
-        for low, high in ranges:
-            inside = np.flatnonzero((low <= opportunity) & (opportunity <= high))
-            root_mean_squared_error(correct[inside], p[inside])
-            for part in (inside, *(inside[fold[inside] == k] for k in range(fold.max() + 1))):
-                roc_auc_score(correct[part], p[part])
-
-
 def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float, str]]:
     """The work, the peer, our seconds and theirs, and the accuracy of both."""
     run = (*COLDSTART, "run", log, "--out", folder / "study", "--overwrite")
@@ -162,16 +146,6 @@ def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float
         training_seconds = epochs.sum() * (1 - dkvmn.validation_share) * theirs[work]["seconds"]
         scripted = (theirs["bkt"]["seconds"] + theirs["pfa"]["seconds"] + training_seconds) / cores()
         yield f"Whole study, {epochs.sum():.0f} epochs", f"the three, {work} (projected)", whole, scripted, "-"
-
-    large, sizes = folder / "large", ("--students", 50_000, "--skills", 100, "--responses", 5_000_000)
-    command_seconds(*COLDSTART, "simulate", *sizes, "--out", folder / "large.parquet", "--overwrite")
-    command_seconds(
-        *COLDSTART, "prepare", folder / "large.parquet", "--out", large, "--models", "bkt,pfa", "--overwrite"
-    )
-    command_seconds(*COLDSTART, "fit", large)
-    own = command_seconds(*COLDSTART, "evaluate", large)
-    other = seconds(lambda: pandas_evaluate(large))
-    yield "`evaluate`, 10 million predictions", "pandas and scikit-learn", own, other, "-"
 
 
 def main() -> None:

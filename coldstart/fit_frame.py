@@ -49,13 +49,13 @@ class FittedModel:
 
     @property
     def parameters(self) -> pd.DataFrame:
-        """The single numbers that the model learned, with a row for each skill."""
+        """The single numbers that the model learned, with a row for each skill, and one for any that all share."""
         numbers: dict[str | None, dict[str, float]] = {}
         for (own_skill, _), one in self._fits.items():
             for skill, item, name, value in one.parameters(own_skill):
                 if item is None:
                     numbers.setdefault(skill, {})[name] = value
-        return pd.DataFrame.from_dict(numbers, orient="index").rename_axis("skill")
+        return pd.DataFrame(list(numbers.values()), pd.Index(list(numbers), name="skill"))
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
         """`p`, `p_mastered` and `fallback` for each row, from that student's earlier rows, under the frame's index.

@@ -37,7 +37,8 @@ class SavedFit(NamedTuple):
 
 def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fits: Fits) -> list[StoredFile]:
     bounds = model.bounds()
-    numbers, arrays, index = [], {}, []
+    numbers, index = [], []
+    arrays: Weights = {}
     for number, ((skill, fold), fitted) in enumerate(fits.items()):
         arrays |= {
             f"{number}/{name}": np.ascontiguousarray(own) for name, own in fitted.weights.items() if np.ndim(own)

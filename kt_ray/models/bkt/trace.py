@@ -19,8 +19,12 @@ def trace(data: Histories, of_history: Mapping[str, Any], guess: Any, slip: Any)
 
     `of_history` has prior, learn and perhaps forget. `guess` and `slip` are by row. Any of them may be one number.
     """
-    by_history = (np.full(data.n_students, of_history.get(name, 0.0)) for name in ("prior", "learn", "forget"))
-    return _trace(data.correct, data.offsets, *by_history, np.full(data.n_rows, guess), np.full(data.n_rows, slip))
+    prior, learn, forget = (
+        np.full(data.n_students, of_history.get(name, 0.0)) for name in ("prior", "learn", "forget")
+    )
+    return _trace(
+        data.correct, data.offsets, prior, learn, forget, np.full(data.n_rows, guess), np.full(data.n_rows, slip)
+    )
 
 
 @kernel

@@ -89,7 +89,10 @@ def learn(train: Histories, rng: np.random.Generator) -> tuple[Weights, Array, A
 
 def _as_new(data: Histories, is_hidden: Array) -> Histories:
     """With these rows on new skills and items. Each skill has a new one to stand in for it."""
-    skill, item = data.skill + np.int32(data.skills.size) * is_hidden, np.where(is_hidden, UNKNOWN, data.item)
+    skill, item = (
+        np.where(is_hidden, data.skill + data.skills.size, data.skill),
+        np.where(is_hidden, UNKNOWN, data.item),
+    )
     return replace(data, skill=skill, item=item, skills=np.tile(data.skills, 2), n_new_skills=data.skills.size)
 
 
