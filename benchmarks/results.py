@@ -1,6 +1,7 @@
 """The tables of docs/results.md that a run does not export itself.
 
-python -m benchmarks.results RUN    for a run of conf/systems.yaml with every model
+python -m benchmarks.results RUN                for a run of conf/systems.yaml with every model
+python -m benchmarks.results RUN SKILLS ITEMS   the same, with two more runs, which held out skills and items
 """
 
 import sys
@@ -56,7 +57,14 @@ def against_dkvmn(view: SystemView, model: str) -> dict[str, str]:
     return cells
 
 
-def main(path: str) -> None:
+def unseen(path: str, kind: str) -> pd.DataFrame:
+    wanted = f"cold_start == 'unseen_{kind}' and opportunities == 'all' and metric == 'auc_within_fold'"
+    run = coldstart.load(path)
+    values = run.table("cold_starts").query(wanted).pivot(index="model", columns="system", values="value")
+    return values.loc[run.models].rename_axis(f"new {kind}s").reset_index()
+
+
+def main(path: str, *held_out: str) -> None:
     run = coldstart.load(path)
     views = {view.system: view for view in views_of(run)}
     tables = [
@@ -65,6 +73,7 @@ def main(path: str) -> None:
         pd.DataFrame({system: every_model(view) for system, view in views.items()}).rename_axis("model").reset_index(),
         pd.DataFrame(map(boost, views.values())),
     ]
+    tables += [unseen(other, kind) for other, kind in zip(held_out, ("skill", "item"), strict=False)]
     print(*map(to_markdown, tables), sep="\n")
 
 
