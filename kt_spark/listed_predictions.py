@@ -40,7 +40,8 @@ def read_listed(
         raise InputError(f"{given.file} needs the columns response_id and system, since this run has several logs.")
     ((name, reading),) = logs.items()
     # Rows that the run dropped as retries or copies only find no match, so the file need not show the same rules.
-    as_log = reading.model_copy(update={"logs": [given.file], "retries": "keep", "copied_answers": "keep"})
+    changed = {"logs": [given.file], "retries": "keep", "copied_answers": "keep"}
+    as_log = reading.model_copy(update=changed | {"columns": reading.columns.model_copy(update={"fold": None})})
     return _by_the_logs_columns(engine, name, as_log, replace(study, logged=columns))
 
 

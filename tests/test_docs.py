@@ -12,7 +12,7 @@ import yaml
 
 import coldstart
 from kt_core.metrics import METRICS
-from kt_core.settings import Columns, Evaluation, Gate, Outcomes, Ray, Settings, Spark
+from kt_core.settings import Columns, Evaluation, Features, Gate, Outcomes, Ray, Settings, Spark
 from kt_ray.models.histories import Histories
 from kt_spark.logs.formats.declarations import FORMATS
 from tests.helpers import ROOT, command, in_order, manifest_of
@@ -53,6 +53,7 @@ def test_the_settings_page_explains_exactly_the_settings_that_there_are():
     sections = {
         "columns": Columns,
         "outcomes": Outcomes,
+        "features": Features,
         "gates": Gate,
         "evaluation": Evaluation,
         "ray": Ray,
@@ -61,7 +62,9 @@ def test_the_settings_page_explains_exactly_the_settings_that_there_are():
     nested = {f"{prefix}.{name}" for prefix, section in sections.items() for name in section.model_fields}
     rows = table_rows(ROOT / "docs/settings.md")
     documented = {name for cells in rows for name in re.findall(r"`([\w.]+)`", cells[0])}
-    documented |= {name for cells in rows for name in re.findall(r"`((?:columns|outcomes|gates)\.\w+)`", cells[-1])}
+    documented |= {
+        name for cells in rows for name in re.findall(r"`((?:columns|outcomes|features|gates)\.\w+)`", cells[-1])
+    }
     assert documented == nested | (Settings.model_fields.keys() - {"evaluation", "ray", "spark"})
 
 

@@ -21,7 +21,7 @@ class BestLR(Model):
     logit p = (a + a_skill) + (b + b_skill) s_skill + (c + c_skill) f_skill + d s_all + e f_all + ease of item
 
     A new skill has no weights of its own, so it gets the shared ones. The switches give the nested models that show
-    where a lead comes from.
+    where a lead comes from, and those do without the run's `features`.
     """
 
     predicts_new_skills: ClassVar[bool] = True
@@ -29,13 +29,12 @@ class BestLR(Model):
     other_skills: bool = True
     items: bool = True
     ridge: float = 1.0
-    features: bool = True  # Whether it uses the run's `features`.
 
     def __post_init__(self) -> None:
         require_positive(self, "ridge")
 
     def fit(self, train: Histories, rng: np.random.Generator) -> Weights:
-        encoding = other_columns.learn(train) if self.features else {}
+        encoding = other_columns.learn(train) if self.other_skills and self.items else {}
         return encoding | {"weights": regression.fit_weights(self._blocks(encoding, train), train.correct, self.ridge)}
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
