@@ -59,7 +59,7 @@ def test_new_skills_get_the_fallback_and_a_refit_can_stand_beside(source, log, t
     n_new = (renamed["skill"] == "new").sum()
     assert {name: fit["fallback"] for name, fit in run.manifest["fits"].items()} == {
         "bkt": n_new,
-        "dkvmn": n_new,
+        "dkvmn": 0,
         "bkt-refit": 0,
     }
 

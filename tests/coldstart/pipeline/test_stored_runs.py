@@ -30,7 +30,10 @@ def test_a_version_1_run_opens_whole_and_is_not_changed_by_it(folder):
     pd.testing.assert_frame_equal(stored.responses, pd.read_parquet(folder / "run/responses"))
     assert_predicts_as_stored(stored.predictions, pd.read_parquet(folder / "run/predictions"))
     parameters = pd.read_parquet(folder / "run/parameters.parquet")
-    pd.testing.assert_frame_equal(stored.parameters, parameters.replace({"difficulty": "easiness"}))
+    assert stored.parameters["item"].isna().all()
+    pd.testing.assert_frame_equal(
+        stored.parameters.drop(columns="item"), parameters.replace({"difficulty": "easiness"})
+    )
     assert {f"run/{file.path}" for file in stored.ledger.files()} == before.keys() - {"log.csv", "run/manifest.json"}
     assert contents(folder) == before
 
@@ -46,6 +49,13 @@ def test_it_serves_as_source_and_baseline_before_and_after_it_is_written_to(cli,
         assert manifest_of(folder / "run")["format_version"] == 2
     cli("mastery", folder / "run", "--model", "pfa", "--out", folder / "states.parquet")
     assert len(pd.read_parquet(folder / "states.parquet")) == len(stored.groupby(["student", "skill"]))
+
+
+def test_its_models_still_give_new_skills_the_fallback(spark, folder):
+    log = pd.read_csv(folder / "log.csv")
+    renamed = log.assign(skill=log["skill"].mask(log["skill"] == log["skill"][0], "new"))
+    found = coldstart.run(renamed, folder / "night", models_from=folder / "run").predictions
+    assert found["fallback"].any() and found["fallback"].equals(found["skill"] == "new")
 
 
 def test_it_takes_a_further_model(cli, folder):

@@ -141,3 +141,9 @@ def test_bkt_items_recovers_guesses_and_slips_and_shrinks_them(spark, tmp_path):
     )
     losses = {model: log_loss(own["correct"], own["p"]) for model, own in run.predictions.groupby("model")}
     assert losses["bkt-items"] < losses["bkt"] - 0.03
+
+
+def test_with_ten_students_boost_is_not_behind_elo(log):
+    is_training = log["student_id"] <= 10
+    boost, elo = (coldstart.fit(name, log[is_training]).predict(log[~is_training])["p"] for name in ("boost", "elo"))
+    assert roc_auc_score(log["correct"][~is_training], boost) >= roc_auc_score(log["correct"][~is_training], elo) - 1e-6
