@@ -92,8 +92,8 @@ def dkvmn_epoch(responses: pd.DataFrame) -> float:
         model.chunk
     )
     network = model.network(chunks.skills.size, 0)
-    optimizer = training.Optimizer(model, network)
-    return seconds(lambda: training.run_epoch(model, network, optimizer, chunks, 0, rng), 15)
+    trainer = training.Trainer(model, network)
+    return seconds(lambda: trainer.run_epoch(chunks, 0, rng), 15)
 
 
 def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float, str]]:
