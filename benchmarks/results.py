@@ -12,7 +12,6 @@ from sklearn.metrics import roc_auc_score
 
 import coldstart
 from coldstart.report.exports import to_markdown
-from coldstart.report.findings import holds
 from coldstart.report.view import SystemView, views_of
 from kt_core.hashing import hash_text
 
@@ -20,7 +19,7 @@ from kt_core.hashing import hash_text
 def finding(view: SystemView, scope: str) -> dict[str, str]:
     leads = {f"lead at {span}": view.lead("dkvmn", "bkt", span, scope).text() for span in (view.early, view.late)}
     change = view.lead_change("dkvmn", "bkt", scope).text()
-    return {"log": view.system, "scope": scope, **leads, "difference": change, "holds": holds(view, "dkvmn", scope)}
+    return {"log": view.system, "scope": scope, **leads, "difference": change, "holds": view.holds("dkvmn", scope)}
 
 
 def every_model(view: SystemView) -> dict[str, str]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from coldstart.configuration.gathering import Raw, gather, nested, settle, without_logs
 from coldstart.configuration.registry import build_model
-from coldstart.frames import as_file
+from coldstart.frames import as_file, as_table, is_frame
 from coldstart.results import Results
 from coldstart.tools import simulation
 from kt_core.errors import InputError, SettingsError
@@ -41,7 +41,7 @@ def run(
 
     >>> results = coldstart.run("log.csv", "runs/mine", models=["bkt", "dkvmn"], columns={"student": "user"})
 
-    `logs` is a path, a pandas or Spark frame, a list of paths, or a dict of any of these by system.
+    `logs` is a path, a frame (pandas, polars, Arrow or Spark), a list of paths, or a dict of any of these by system.
     `models` lists names, or maps labels to names or to `Model` objects. With no `out`, a temporary folder is used.
     `config` is a YAML file of settings, and any other keyword is a setting. `overwrite` replaces a run that differs.
     """
@@ -79,9 +79,7 @@ def _as_logs(given: Any, cleanup: ExitStack) -> list[str]:
         return [log for one in given for log in _as_logs(one, cleanup)]
     if isinstance(given, str | os.PathLike):
         return [os.fspath(given)]
-    if isinstance(given, pd.DataFrame):
-        return [cleanup.enter_context(as_file(given))]
-    if hasattr(given, "createGlobalTempView"):
+    if hasattr(type(given), "createGlobalTempView"):
         from kt_spark.engine.session import refuse_spark_connect
 
         refuse_spark_connect()
@@ -89,7 +87,9 @@ def _as_logs(given: Any, cleanup: ExitStack) -> list[str]:
         given.createGlobalTempView(view)
         cleanup.callback(given.sparkSession.catalog.dropGlobalTempView, view)
         return [f"table:global_temp.{view}"]
-    raise InputError(f"A log is a path, a pandas frame or a Spark frame, not {type(given).__name__}.")
+    if is_frame(given):
+        return [cleanup.enter_context(as_file(as_table(given)))]
+    raise InputError(f"A log is a path, or a frame of pandas, polars, Arrow or Spark, not {type(given).__name__}.")
 
 
 def load(run: Path) -> Results:

@@ -1,4 +1,4 @@
-"""One model on one pandas frame, with no Spark or Ray. The frame goes through the same prepare stage as a run's log."""
+"""One model on one frame, with no Spark or Ray. The frame goes through the same prepare stage as a run's log."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from coldstart.configuration.gathering import settle
 from coldstart.configuration.registry import build_model
-from coldstart.frames import as_file
+from coldstart.frames import as_file, as_table
 from kt_core.errors import InputError, SettingsError
 from kt_core.settings import DEFAULT_SYSTEM, Reading
 from kt_core.training_sample import fallback_rates
@@ -57,19 +58,22 @@ class FittedModel:
                     numbers.setdefault(skill, {})[name] = value
         return pd.DataFrame(list(numbers.values()), pd.Index(list(numbers), name="skill"))
 
-    def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """`p`, `p_mastered` and `fallback` for each row, from that student's earlier rows, under the frame's index.
+    def predict(self, frame: Any) -> pd.DataFrame:
+        """`p`, `p_mastered` and `fallback` for each row, from that student's earlier rows. A pandas index is kept.
 
         A row with several skills gets their mean. A row that is no response, such as one with no skill, gets NaN.
         """
-        prepared = _prepare(frame, self._reading, self._study)
+        table = as_table(frame)
+        prepared = _prepare(table, self._reading, self._study)
         made = self._predict(prepared.responses)
         if prepared.log.accounts[DEFAULT_SYSTEM].dropped["retry"]:
             # A run does not score these, but the caller has asked about every row.
             keeping = self._reading.model_copy(update={"retries": "keep"})
-            with_retries = _prepare(frame, keeping, replace(self._study, retries_dropped=frozenset()))
+            with_retries = _prepare(table, keeping, replace(self._study, retries_dropped=frozenset()))
             made = made.combine_first(self._predict(with_retries.responses))
-        made = made.reindex(range(len(frame))).set_axis(frame.index)
+        made = made.reindex(range(len(table)))
+        if isinstance(frame, pd.DataFrame):
+            made.index = frame.index
         return made.assign(fallback=made["fallback"] > 0)
 
     def _predict(self, responses: pa.Table) -> pd.DataFrame:
@@ -78,7 +82,7 @@ class FittedModel:
         return pd.DataFrame(predicted._asdict()).groupby(responses[_FRAME_ROW].to_numpy().astype(np.int64)).mean()
 
 
-def fit(model: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any) -> FittedModel:
+def fit(model: Model | str, frame: Any, seed: int = 0, **settings: Any) -> FittedModel:
     """Fit a model to every student of a frame. It is you who keeps test students out of it.
 
     >>> fitted = coldstart.fit("bkt", training_frame, columns={"student": "user"})
@@ -89,10 +93,11 @@ def fit(model: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any)
     """
     model = build_model(model, {}) if isinstance(model, str) else model
     features = settle({"features": settings.pop("features", {})}).features
-    reading = _reading_of(frame, settings)
+    table = as_table(frame)
+    reading = _reading_of(table, settings)
     # As with saved models, there is no cross-validation whose folds would have to be checked.
     study = Study(frozen=True, logged={_FRAME_ROW: _FRAME_ROW}).with_features(features)
-    log, responses = _prepare(frame, reading, study)
+    log, responses = _prepare(table, reading, study)
     histories, _ = sorted_histories(responses, model.per_skill)
     fits = {
         (skill, _FOLD): fitted.fit(model, histories.select(students), np.random.default_rng(seed))
@@ -113,14 +118,21 @@ def fit(model: Model | str, frame: pd.DataFrame, seed: int = 0, **settings: Any)
     )
 
 
-def _reading_of(frame: pd.DataFrame, settings: dict[str, Any]) -> Reading:
+def _reading_of(frame: pa.Table, settings: dict[str, Any]) -> Reading:
     if others := settings.keys() - Reading.model_fields.keys():
         raise SettingsError(f"{min(others)} is not a setting for reading a log. A model's go to coldstart.model.")
     reading = settle(settings | {"logs": "frame"}).readings()[DEFAULT_SYSTEM]
     if reading.multi_skill == "joint" or reading.columns.system or reading.columns.fold:
         raise SettingsError("coldstart.fit takes no systems, folds or joint skills. Use coldstart.run for those.")
-    times = frame.get("timestamp") if reading.columns.timestamp in (None, "timestamp") else None
-    if reading.time_unit is None and times is not None and times.dtype.kind in "iuf" and times.max() < _MOST_SECONDS:
+    if (
+        reading.time_unit
+        or reading.columns.timestamp not in (None, "timestamp")
+        or "timestamp" not in frame.schema.names
+    ):
+        return reading
+    times = frame.column(frame.schema.names.index("timestamp"))
+    is_number = pa.types.is_integer(times.type) or pa.types.is_floating(times.type)
+    if is_number and pc.less(pc.max(times).cast(pa.float64(), safe=False), _MOST_SECONDS).as_py():
         return reading.model_copy(update={"time_unit": "s"})  # In a frame, a date would be a datetime.
     return reading
 
@@ -130,8 +142,8 @@ class _Prepared(NamedTuple):
     responses: pa.Table
 
 
-def _prepare(frame: pd.DataFrame, reading: Reading, study: Study) -> _Prepared:
-    with as_file(frame.assign(**{_FRAME_ROW: np.arange(len(frame))})) as path:
+def _prepare(frame: pa.Table, reading: Reading, study: Study) -> _Prepared:
+    with as_file(frame.append_column(_FRAME_ROW, [np.arange(len(frame))])) as path:
         try:
             of_file = reading.model_copy(update={"logs": [path]})
             source = open_source(of_file, study, run_folder=None, start_spark=lambda: None)

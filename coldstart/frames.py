@@ -1,4 +1,4 @@
-"""A pandas frame as a log. It is written to a temporary Parquet file, so that it is read by the rules for any file."""
+"""A frame as a log. It is written to a temporary Parquet file, so that it is read by the rules for any file."""
 
 from __future__ import annotations
 
@@ -12,17 +12,37 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from kt_core.errors import InputError
 from kt_core.storage.location import Location
 from kt_spark.logs.files.container import LIST_SEPARATOR
 
 
+def is_frame(given: Any) -> bool:
+    """One that is held in memory, by pandas, polars, Arrow or any library that speaks Arrow's interface."""
+    return isinstance(given, pd.DataFrame) or hasattr(given, "__arrow_c_stream__") or _is_lazy(given)
+
+
+def _is_lazy(given: Any) -> bool:
+    return hasattr(given, "collect_schema") and hasattr(given, "collect")
+
+
+def as_table(frame: Any) -> pa.Table:
+    """A pandas frame's index is left out."""
+    if not is_frame(frame):
+        raise InputError(f"A frame comes from pandas, polars or Arrow, and this is a {type(frame).__name__}.")
+    if isinstance(frame, pd.DataFrame):
+        return pa.Table.from_arrays([_as_column(column) for _, column in frame.items()], list(map(str, frame.columns)))
+    frame = frame.collect() if _is_lazy(frame) else frame
+    # Through Arrow's interface, polars gives its text in a form that older versions of Arrow cannot write.
+    return pa.table(frame.to_arrow() if hasattr(frame, "to_arrow") else frame)
+
+
 @contextmanager
-def as_file(frame: pd.DataFrame) -> Iterator[str]:
-    """Gives the file's path. The frame's index is left out."""
-    columns = [_as_column(column) for _, column in frame.items()]
+def as_file(table: pa.Table) -> Iterator[str]:
+    """Gives the file's path."""
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "frame.parquet")
-        Location.of(path).write_table(pa.Table.from_arrays(columns, list(map(str, frame.columns))))
+        Location.of(path).write_table(table)
         yield path
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from coldstart.report.charts import Chart
 from coldstart.report.findings import findings
+from coldstart.report.study_findings import across_systems
 from coldstart.report.system_charts import charts_of
 from coldstart.report.view import views_of
 from coldstart.run_tables import RunTables
@@ -23,6 +24,11 @@ class Results(RunTables):
     def findings(self) -> dict[str, list[str]]:
         """For each system, the sentences that open the report."""
         return {view.system: [" ".join(pair) for pair in findings(view)] for view in views_of(self)}
+
+    @property
+    def finding_across_systems(self) -> str:
+        """Where the paper's finding holds, and its pooled estimate. It is empty for one system."""
+        return across_systems(views_of(self))
 
     @property
     def charts(self) -> dict[str, Chart]:

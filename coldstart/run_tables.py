@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from kt_core.errors import RunFolderError, suggest
 from kt_core.manifest import EvaluateStage, Manifest, Stage, StoredFile
+from kt_core.schemas import CHANGES, RESULT_TABLES
 from kt_core.settings import Evaluation
 from kt_core.storage import paths, version_1
 from kt_core.storage.run_folder import RunFolder
@@ -74,6 +75,12 @@ class RunTables:
         return list(self._evaluated.top_skills[system])
 
     @property
+    def trials(self) -> dict[str, RunTables]:
+        """Each further repeat and training size by its name, such as `repeat-2`, with tables of its own."""
+        folders = {trial.name: RunFolder(self.folder.root / trial.folder) for trial in self.ledger.trials}
+        return {name: RunTables(folder, folder.read_manifest()) for name, folder in folders.items()}
+
+    @property
     def table_names(self) -> list[str]:
         """What `table` can be asked for."""
         return sorted(self._files_by_table())
@@ -114,6 +121,8 @@ class RunTables:
             return version_1.parameters(table, self.ledger.fits)
         if stage.format_version == 1 and name == paths.PREDICTIONS:
             return version_1.predictions(table)
+        if stage.format_version == 1 and name in (*RESULT_TABLES, "changes"):
+            return version_1.result_table(table, RESULT_TABLES.get(name, CHANGES))
         return table
 
     @property
@@ -125,6 +134,16 @@ class RunTables:
     def differences(self) -> pd.DataFrame:
         """Like `metrics`, for each model less each `baseline` model, paired by student."""
         return self.table("differences")
+
+    @property
+    def stayers(self) -> pd.DataFrame:
+        """Like `metrics`, among the students who reach the last listed opportunity of a skill."""
+        return self.table("stayers")
+
+    @property
+    def training_sizes(self) -> pd.DataFrame:
+        """Like `metrics`, for each number of `training_students`."""
+        return self.table("training_sizes")
 
     @property
     def attrition(self) -> pd.DataFrame:

@@ -6,10 +6,12 @@ TRAINS_FOLDS = "trains_folds"
 LOGGED = "logged_p_"
 # The prefixes of the columns of `responses` that hold features.
 BEFORE, AFTER = "before:", "after:"
+# Under `split: column:NAME`, the column of `responses` that holds each student's school or class.
+CLUSTER = "split:cluster"
 RESERVED = frozenset(
     (
         *("system", "student", "response_id", "position", "timestamp", "item", "skill", "opportunity", "correct"),
-        *("fold", "item_seen", "skill_seen", "scored", TRAINS_FOLDS, "model", "p", "p_mastered", "fallback"),
+        *("fold", "item_seen", "skill_seen", "scored", TRAINS_FOLDS, "model", "p", "p_mastered", "fallback", CLUSTER),
     )
 )
 

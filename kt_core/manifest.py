@@ -178,6 +178,8 @@ class SystemFacts(Record):
     retries_dropped: bool
     # The smallest share of a fold's training responses that its training sample holds.
     training_share: float = 1.0
+    training_students: int | None = None  # In a trial of a training size: that size, if every fold has so many.
+    clusters: int | None = None  # Under `split: column:NAME`, how many schools or classes it has.
 
 
 class InputFacts(Record):
@@ -200,7 +202,22 @@ class WindowDates(Record):
     since: str | None = None
     until: str | None = None
     as_of: str | None = None
+    trains_before: str | None = None  # Under `split: time:DATE`.
     asked: dict[str, str | None] = {}  # The settings that these dates were worked out from.
+
+
+class Trial(Record):
+    """The same models on other folds, or with fewer training students. Each is a run of its own, inside this one."""
+
+    repeat: int  # From 0, which has the run's own folds.
+    training_students: int | None
+    folder: str = ""  # From the run folder.
+    fit_id: str | None = None  # That of its fit stage.
+
+    @property
+    def name(self) -> str:
+        size = [f"students-{self.training_students}"] if self.training_students else []
+        return "-".join(size + [f"repeat-{self.repeat + 1}"] * bool(self.repeat))
 
 
 class Manifest(Record):
@@ -221,6 +238,7 @@ class Manifest(Record):
     depends_on: list[str] = []  # The prepare ids of its source and baseline runs.
     stages: Stages = Field(default_factory=Stages)
     fits: dict[str, Fit] = {}
+    trials: list[Trial] = []
     replaced: list[str] = []  # Paths that are no longer part of the run, and may not have been deleted yet.
 
     def outputs(self) -> Iterator[Output]:
@@ -244,7 +262,8 @@ class Manifest(Record):
             if facts.rows.kept
         }
         prepared = self.stages.prepare
-        held_out = [prepared.settings["hold_out"]] if prepared and "hold_out" in prepared.settings else []
+        settings = prepared.settings if prepared else {}
+        held_out = [settings[name] for name in ("hold_out", "trains_before") if name in settings]
         return digest([systems, prepared and prepared.sampled_to, *held_out])
 
     def forget_report(self) -> None:

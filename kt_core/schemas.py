@@ -57,30 +57,47 @@ PARAMETERS = pa.schema(
 CENSUS = pa.schema(
     _text("system", "skill")
     | {"fold": _SMALL, "opportunity": _SMALL, "responses": _COUNT, "rights": _COUNT, "scored": _COUNT}
+    | {"trainable": _COUNT}
 )
+# `key` stands for a value of the column, and `cluster` for all the values that share students with it.
+CLUSTERS = pa.schema({"system": _TEXT, "key": pa.uint64(), "cluster": pa.uint64(), "students": _COUNT, "fold": _SMALL})
 STUDENTS = pa.schema(dict.fromkeys(("key", "loose_key", "fold"), pa.uint64()))
 SAMPLE_KEYS = pa.schema({"system": _TEXT, "key": pa.uint64(), "folds": _COUNT})
 SAMPLE_ANSWERS = pa.schema(
     {"system": _TEXT, "fold": _COUNT, "opportunity": _SMALL, "responses": _COUNT, "rights": _COUNT}
 )
 
-_INTERVAL = {"value": _NUMBER, "low": _NUMBER, "high": _NUMBER}
-_ESTIMATE = {"metric": _TEXT, **_INTERVAL, "se": _NUMBER, "responses": _COUNT, "students": _COUNT, "note": _TEXT}
+_INTERVAL = {"value": _NUMBER, "low": _NUMBER, "high": _NUMBER, "se": _NUMBER}
+DEGREES = "degrees_of_freedom"
+_ESTIMATE = {"metric": _TEXT, **_INTERVAL, "responses": _COUNT, "students": _COUNT, "note": _TEXT, DEGREES: _NUMBER}
+_TESTED = _ESTIMATE | {"p_value": _NUMBER, "p_adjusted": _NUMBER}
+_SCOPED = _text("scope", "skill", "opportunities")
 _MODEL, _PAIR = _text("system", "model"), _text("system", "model", "baseline")
 
 # The results, by the names of their files.
 RESULT_TABLES = {
-    "metrics": pa.schema(_MODEL | _text("scope", "skill", "opportunities") | _ESTIMATE),
-    "differences": pa.schema(_PAIR | _text("scope", "skill", "opportunities") | _ESTIMATE),
+    "metrics": pa.schema(_MODEL | _SCOPED | _ESTIMATE),
+    "differences": pa.schema(_PAIR | _SCOPED | _TESTED),
     "lead_changes": pa.schema(_PAIR | _text("scope", "early", "late") | _ESTIMATE),
+    "stayers": pa.schema(_MODEL | _SCOPED | _ESTIMATE),
+    "stayer_differences": pa.schema(_PAIR | _SCOPED | _ESTIMATE),
+    "stayer_lead_changes": pa.schema(_PAIR | _text("scope", "early", "late") | _ESTIMATE),
+    "training_sizes": pa.schema(_MODEL | _SCOPED | _ESTIMATE | {"training_students": _COUNT}),
+    "training_size_differences": pa.schema(_PAIR | _SCOPED | _ESTIMATE | {"training_students": _COUNT}),
+    "across_systems": pa.schema(
+        _text("model", "baseline", "scope", "metric")
+        | _INTERVAL
+        | {"spread": _NUMBER, "next_low": _NUMBER, "next_high": _NUMBER, "systems": _COUNT}
+    ),
     "cold_starts": pa.schema(_MODEL | _text("cold_start", "opportunities") | _ESTIMATE),
     "cold_start_differences": pa.schema(_PAIR | _text("cold_start", "opportunities") | _ESTIMATE),
     "groups": pa.schema(_MODEL | _text("column", "group", "opportunities") | _ESTIMATE),
-    "group_gaps": pa.schema(_MODEL | _text("column", "group", "versus", "opportunities") | _ESTIMATE),
+    "group_gaps": pa.schema(_MODEL | _text("column", "group", "versus", "opportunities") | _TESTED),
     "attrition": pa.schema(_text("system", "skill") | {"opportunity": _COUNT, "students": _COUNT, "fallback": _COUNT}),
     "calibration": pa.schema(
         _MODEL
         | {"opportunities": _TEXT, "bin": _COUNT, "p": _NUMBER, **_INTERVAL, "responses": _COUNT, "students": _COUNT}
+        | {DEGREES: _NUMBER}
     ),
     "gap_shares": pa.schema(
         _PAIR
@@ -90,12 +107,13 @@ RESULT_TABLES = {
             "share_of_responses": _NUMBER,
             "brier_gap": _NUMBER,
             "responses": _COUNT,
+            DEGREES: _NUMBER,
         }
     ),
     "mastery": pa.schema(
         _MODEL
         | _text("basis", "baseline")
-        | {"threshold": _NUMBER, "metric": _TEXT, **_INTERVAL, "cases": _COUNT, "students": _COUNT}
+        | {"threshold": _NUMBER, "metric": _TEXT, **_INTERVAL, "cases": _COUNT, "students": _COUNT, DEGREES: _NUMBER}
     ),
     "equivalence": pa.schema(
         _PAIR | {"scope": _TEXT, "margin": _NUMBER, "verdict": _TEXT, "from_opportunity": _COUNT, "through": _COUNT}
@@ -103,7 +121,7 @@ RESULT_TABLES = {
 }
 CHANGES = pa.schema(
     _MODEL
-    | _text("scope", "skill", "opportunities")
+    | _SCOPED
     | _ESTIMATE
     | {"before": _NUMBER, "after": _NUMBER, "se_before": _NUMBER, "responses_before": _COUNT, "students_before": _COUNT}
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 import sys
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -11,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from kt_core.column_names import AFTER, BEFORE, LOGGED, RESERVED
 from kt_core.metrics import METRICS
-from kt_core.ranges import parse_range
+from kt_core.ranges import parse_range, single_opportunities
 
 DEFAULT_SYSTEM = "default"
 MAX_FOLDS = 50
@@ -63,6 +64,22 @@ def _usable_group(name: str) -> str:
     if name.lower() in RESERVED or name.startswith((LOGGED, BEFORE, AFTER)):
         raise ValueError("the run folder has a column of this name already; rename the log's column")
     return name
+
+
+def _valid_split(split: str) -> str:
+    if not re.fullmatch(r"students|(column|time):.*\S.*", split):
+        raise ValueError("write students, column:NAME or time:DATE")
+    return split
+
+
+def _two_or_none(models: list[str]) -> list[str]:
+    if len(models) not in (0, 2):
+        raise ValueError("name two models, as in mine,bkt")
+    return models
+
+
+def _as_rising(values: Any) -> Any:
+    return sorted(set(values))
 
 
 Names = Annotated[list[str], BeforeValidator(_split_commas), AfterValidator(_distinct)]
@@ -193,6 +210,11 @@ class Evaluation(Section):
         """The ranges asked for, and those that the findings rest on."""
         return _distinct([*self.opportunities, self.early, self.late, "all"])
 
+    @property
+    def last_opportunity(self) -> int:
+        """The last that is listed by itself. Failing that, the highest at which any range starts."""
+        return max(parse_range(label)[0] for label in single_opportunities(self.opportunities) or self.ranges())
+
 
 class Gate(Section):
     metric: Annotated[str, AfterValidator(_known_metric)] = "auc_within_fold"
@@ -246,7 +268,12 @@ class Settings(Reading):
     ] = []
     folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] = 5
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    split: Annotated[str, AfterValidator(_valid_split)] = "students"
     hold_out: Literal["items", "skills"] | None = None
+    repeats: Annotated[int, Field(ge=1, le=50)] = 1
+    training_students: Annotated[
+        list[Positive], BeforeValidator(_as_words), AfterValidator(_as_rising), Field(max_length=20)
+    ] = []
     features: Features = Features()
 
     models: Names | None = None
@@ -255,6 +282,7 @@ class Settings(Reading):
     predictions: dict[str, GivenPredictions] = {}
     max_training_responses: Positive | Literal["all"] = 2_000_000
     evaluation: Evaluation = Evaluation()
+    compare: Annotated[Names, AfterValidator(_two_or_none)] = []
     max_systems_drawn: Positive = 10
 
     since: str | None = None
@@ -273,6 +301,18 @@ class Settings(Reading):
     @property
     def training_budget(self) -> int:
         return sys.maxsize if self.max_training_responses == "all" else self.max_training_responses
+
+    @property
+    def split_column(self) -> str | None:
+        return self._split_by("column")
+
+    @property
+    def split_date(self) -> str | None:
+        return self._split_by("time")
+
+    def _split_by(self, wanted: str) -> str | None:
+        kind, _, what = self.split.partition(":")
+        return what.strip() if kind == wanted else None
 
     def readings(self) -> dict[str, Reading]:
         """Each system's own settings, laid over the shared ones."""

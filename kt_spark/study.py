@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+import pyarrow as pa
+
+from kt_core.column_names import CLUSTER
 from kt_core.settings import Features
+
+CLUSTER_ROLE = "split:0"
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,10 @@ class Study:
     # Microseconds since 1970.
     since: int | None = None
     until: int | None = None
+    trains_before: int | None = None
+    # The column of the log whose values, such as schools, are each kept in one fold.
+    cluster_column: str | None = None
+    saved_clusters: pa.Table | None = None  # With frozen models, the folds that those values had.
     # Nothing is fitted, so only students with a response in the window are needed.
     frozen: bool = False
     # With frozen models: the systems whose retries the source run dropped. Otherwise the log decides.
@@ -44,9 +53,10 @@ class Study:
 
     @property
     def text_roles(self) -> dict[str, str]:
-        """Role -> name in `responses`, for groups and features. Roles are numbered, since a name may be any text."""
+        """Role -> name in `responses`, for extra columns of text. Roles are numbered: a name may be any text."""
         of_groups = {f"group:{i}": name for i, name in enumerate(self.groups)}
-        return of_groups | {f"feature:{i}": name for i, name in enumerate(self.features)}
+        of_split = {CLUSTER_ROLE: CLUSTER} if self.cluster_column else {}
+        return of_groups | of_split | {f"feature:{i}": name for i, name in enumerate(self.features)}
 
     @property
     def logged_roles(self) -> dict[str, str]:
@@ -54,5 +64,5 @@ class Study:
 
     def extra_columns(self) -> dict[str, str]:
         """Role -> column of the log."""
-        columns = self.groups | self.features | self.logged
+        columns = self.groups | self.features | self.logged | {CLUSTER: self.cluster_column or ""}
         return {role: columns[name] for role, name in (self.text_roles | self.logged_roles).items()}

@@ -12,7 +12,7 @@ from coldstart.engines import Engines
 from coldstart.monitoring.gates import clear_drops
 from coldstart.run_tables import RunTables
 from kt_core.errors import RunFolderError
-from kt_core.schemas import ESTIMATE_KEY
+from kt_core.schemas import DEGREES, ESTIMATE_KEY
 from kt_core.settings import Settings
 from kt_spark.evaluate.between_runs import paired_changes, with_both_ends
 from kt_spark.evaluate.intervals import interval
@@ -63,7 +63,8 @@ def changes_between(before: RunTables, after: RunTables, engines: Engines) -> pd
     sides = [Predictions.of(run.folder, run.ledger, models) for run in (before, after)]
     for side in sides:
         side.run.check(side.files)
-    return paired_changes(engines.spark(), sides[0], sides[1], models, after.evaluation)
+    is_clustered = all(any(facts.clusters for facts in run.ledger.systems.values()) for run in (before, after))
+    return paired_changes(engines.spark(), sides[0], sides[1], models, after.evaluation, is_clustered)
 
 
 def _unpaired_changes(before: RunTables, after: RunTables) -> pd.DataFrame:
@@ -73,8 +74,8 @@ def _unpaired_changes(before: RunTables, after: RunTables) -> pd.DataFrame:
     changes = both[ESTIMATE_KEY].assign(
         value=both["value_after"] - both["value_before"], se=np.hypot(both["se_before"], both["se_after"])
     )
-    students = (both["students_before"] + both["students_after"]).to_numpy()
-    low, high = interval(changes["value"].to_numpy(), changes["se"].to_numpy(), students)
+    changes[DEGREES] = both[f"{DEGREES}_before"] + both[f"{DEGREES}_after"]
+    low, high = interval(changes["value"].to_numpy(), changes["se"].to_numpy(), changes[DEGREES].to_numpy())
     changes = changes.assign(low=low, high=high, note=both["note_after"].fillna(both["note_before"]))
     return with_both_ends(changes, *sides)
 
@@ -94,7 +95,7 @@ def _on_shared_skills(run: RunTables, other: RunTables, before: RunTables) -> pd
         groups = members.groupby(of_mean)
         # The covariances between skills are not stored. The mean of their standard errors is an upper bound.
         means = groups.agg(value=("value", "mean"), se=("se", "mean"), responses=("responses", "sum"))
-        means = means.assign(students=groups["students"].max(), note=None)
+        means = means.assign(students=groups["students"].max(), note=None, **{DEGREES: groups[DEGREES].max()})
         lacks_se = groups["se"].count() < groups.size()
         means.loc[lacks_se, ["se", "note"]] = np.nan, "no interval: a run was pruned, and some skills have none"
         is_as_stored = groups["skill"].agg(set) == stored_members.groupby(of_mean)["skill"].agg(set).reindex(

@@ -6,13 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
 from coldstart.run_tables import RunTables
 from kt_core.errors import SettingsError, suggest
 from kt_core.metrics import METRICS
-from kt_core.schemas import ESTIMATE_KEY
+from kt_core.schemas import DEGREES, ESTIMATE_KEY
 from kt_core.settings import Gate, Settings
 
 DEFAULT_GATE = Gate(max_drop=0.02)
@@ -104,9 +105,9 @@ def plain_rows(table: pd.DataFrame) -> list[dict[str, Any]]:
     return list(table.astype(object).where(table.notna(), None).to_dict("records"))
 
 
-def _multiplier(students: Any, n_tests: int) -> Any:
+def _multiplier(degrees: Any, n_tests: int) -> Any:
     """Bonferroni: all the intervals together hold at 95%."""
-    return stdtrit(students - 1, 1 - _ALPHA / 2 / n_tests)
+    return stdtrit(np.maximum(degrees, 1), 1 - _ALPHA / 2 / n_tests)
 
 
 def _verdict(gate: Gate, row: dict[str, Any], n_gates: int) -> dict[str, Any]:
@@ -123,7 +124,7 @@ def _verdict(gate: Gate, row: dict[str, Any], n_gates: int) -> dict[str, Any]:
             "students_needed": None,
             "reason": reason,
         }
-    value, half = row["value"], float(_multiplier(row["students"], n_gates)) * row["se"]
+    value, half = row["value"], float(_multiplier(row[DEGREES], n_gates)) * row["se"]
     room = {"floor": value - limit, "ceiling": limit - value}.get(rule, limit + METRICS[gate.metric].better * value)
     verdict = PASS if room >= half else FAIL if room < -half else INCONCLUSIVE
     needed, reason = None, None
@@ -152,7 +153,7 @@ def clear_drops(changes: pd.DataFrame, ranges: Sequence[str]) -> list[dict[str, 
     """The skills whose AUC within fold fell beyond doubt, allowing for the number looked at; worst first."""
     rows = changes[(changes["scope"] == "skill") & (changes["metric"] == "auc_within_fold") & changes["se"].notna()]
     rows = rows[rows["opportunities"].isin(ranges)]
-    half = _multiplier(rows["students"], max(1, len(rows))) * rows["se"]
+    half = _multiplier(rows[DEGREES], max(1, len(rows))) * rows["se"]
     rows = rows.assign(low=rows["value"] - half, high=rows["value"] + half)
     columns = ["system", "model", "skill", "opportunities", "value", "low", "high"]
     return plain_rows(rows[rows["high"] < -1e-9].sort_values("value")[columns])

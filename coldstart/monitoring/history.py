@@ -134,13 +134,15 @@ def _run_folders(folder: Location, depth: int) -> list[RunFolder]:
 def _prune(run: RunFolder) -> bool:
     """Whether there was anything to delete."""
     with locked(run.root):
+        for trial in run.trials():
+            trial.root.remove()  # The run's own tables hold what came of it.
         draft = Draft(run)
         manifest = draft.manifest
         if manifest.pruned and not manifest.replaced:
             return False
         for output in manifest.outputs():
             output.files = [file for file in output.files if file.path.partition("/")[0] not in paths.STUDENT_ROWS]
-        manifest.pruned = True
+        manifest.pruned, manifest.trials = True, []
         draft.commit()
         draft.discard_work()
     return True

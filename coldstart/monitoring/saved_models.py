@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 
+import pyarrow as pa
+
 from coldstart.configuration.gathering import settle, without_logs
 from coldstart.monitoring.known_students import KnownStudents
 from kt_core.errors import RunFolderError, SettingsError, suggest
@@ -51,6 +53,10 @@ class SourceRun:
     def students(self) -> KnownStudents:
         return KnownStudents(self.folder, self.manifest)
 
+    def clusters(self) -> pa.Table | None:
+        file = self.prepared.find(paths.CLUSTERS)
+        return None if file is None else self.folder.read_table(file)
+
     def saved_fit(self, model: str) -> SavedFit:
         """Once all its files are known to be whole."""
         if model not in self.models:
@@ -68,13 +74,20 @@ class SourceRun:
                     f"{name} is {getattr(settings, name)}, but the models in {self.folder} were fitted with "
                     f"{stored[name]}. Students would meet models trained on them. Leave {name} unset."
                 )
-        if settings.hold_out and not settings.refit:
-            raise SettingsError(
-                "hold_out changes what models are fitted to, and --models-from fits none. Leave it unset."
-            )
+        for name, is_set in {"hold_out": settings.hold_out, "split: time": settings.split_date}.items():
+            if is_set and not settings.refit:
+                raise SettingsError(
+                    f"{name} changes what models are fitted to, and --models-from fits none. Leave it unset."
+                )
+        if settings.repeats > 1 or settings.training_students:
+            raise SettingsError("repeats and training_students need new fits, so they cannot go with --models-from.")
+        by_column = {"split": stored["split"]} if self.prepared.find(paths.CLUSTERS) else {}
+        names_split = "split" in settings.model_fields_set
+        if names_split and (by_column or settings.split_column) and settings.split != by_column.get("split"):
+            raise SettingsError(f"split must be as it was in {self.folder}, or students change folds. Leave it unset.")
         if "features" in settings.model_fields_set and settings.features != Features(**stored.get("features", {})):
             raise SettingsError(f"features must be those that the models in {self.folder} had. Leave them unset.")
-        inherited = without_logs({name: stored[name] for name in _INHERITED if name in stored})
+        inherited = without_logs({name: stored[name] for name in _INHERITED if name in stored}) | by_column
         for name, log in self.manifest.inputs.items():
             # Version 1 read some formats as Latin-1 unasked, and its models know the names as it read them.
             if log.rules["encoding"] != "utf-8" and "encoding" not in settings.model_fields_set:
@@ -92,7 +105,8 @@ class SourceRun:
             raise SettingsError(f"columns.fold must be as it was in {self.folder}, or students change folds.")
 
     def check_trained_before(self, until: datetime | None) -> None:
-        if until is None:
+        split_at = self.manifest.window.trains_before
+        if until is None or (split_at is not None and datetime.fromisoformat(split_at) <= until):
             return
         for system, facts in self.systems.items():
             if facts.latest is None or datetime.fromisoformat(facts.latest) >= until:

@@ -20,31 +20,42 @@ class Window:
     since: datetime | None
     until: datetime | None
     as_of: datetime
+    trains_before: datetime | None = None
 
     @classmethod
     def resolve(cls, settings: Settings, stored: WindowDates | None = None) -> Window:
         """A run that is asked the same thing again keeps its dates, though the day has changed."""
         if stored is not None and stored.as_of is not None and stored.asked == _asked(settings):
-            since, until = (datetime.fromisoformat(end) if end else None for end in (stored.since, stored.until))
-            return cls(since, until, datetime.fromisoformat(stored.as_of))
+            ends = (stored.since, stored.until, stored.trains_before)
+            since, until, trains_before = (datetime.fromisoformat(end) if end else None for end in ends)
+            return cls(since, until, datetime.fromisoformat(stored.as_of), trains_before)
         today = datetime.now(ZoneInfo(settings.time_zone)).replace(hour=0, minute=0, second=0, microsecond=0)
         as_of = moment("as_of", settings.as_of, today) or today
         since, until = moment("since", settings.since, as_of), moment("until", settings.until, as_of)
-        if until is None and (settings.as_of is not None or span(settings.since or "") is not None):
+        trains_before = moment("split", settings.split_date, as_of)
+        if since is not None and trains_before is not None and since < trains_before:
+            raise SettingsError(
+                "since comes before the date of the split, so it would score the time that is trained on."
+            )
+        since = since or trains_before
+        if until is None and (
+            settings.as_of is not None or span(settings.since or settings.split_date or "") is not None
+        ):
             until = as_of
         if since is not None and until is not None and since >= until:
             raise SettingsError(f"since ({since.isoformat()}) must come before until ({until.isoformat()}).")
         if settings.max_age is not None and span(settings.max_age) is None:
             raise SettingsError(f"max_age: write a span such as 36h or 2d, not {settings.max_age!r}.")
-        return cls(since, until, as_of)
+        return cls(since, until, as_of, trains_before)
 
     def describe(self, settings: Settings) -> WindowDates:
-        since, until = (end.isoformat() if end else None for end in (self.since, self.until))
-        return WindowDates(since=since, until=until, as_of=self.as_of.isoformat(), asked=_asked(settings))
+        dates = {name: instant.isoformat() for name, instant in vars(self).items() if instant}
+        return WindowDates(**dates, asked=_asked(settings))
 
 
 def _asked(settings: Settings) -> dict[str, str | None]:
-    return {name: getattr(settings, name) for name in _ASKED}
+    of_split = {"split": settings.split} if settings.split_date else {}
+    return {name: getattr(settings, name) for name in _ASKED} | of_split
 
 
 def span(text: str) -> timedelta | None:

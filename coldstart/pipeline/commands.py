@@ -8,16 +8,25 @@ from typing import Any
 from coldstart.configuration.differences import differences
 from coldstart.configuration.gathering import for_manifest
 from coldstart.monitoring import gates
-from coldstart.pipeline import evaluate, fit, prepare, report
+from coldstart.pipeline import evaluate, fit, prepare, report, trials
 from coldstart.pipeline.open_run import OpenRun, opened
 from coldstart.pipeline.requests import ModelRequest, requested_models
 from coldstart.results import Results
-from kt_core.errors import EmptyWindowError, SettingsError
+from kt_core.errors import EmptyWindowError, SettingsError, suggest
 from kt_core.settings import Settings
 from kt_ray.models.base import Model
 
 _SETTINGS_OF = {
-    "fit": ("models", "model_settings", "explain", "refit", "predictions", "max_training_responses"),
+    "fit": (
+        "models",
+        "model_settings",
+        "explain",
+        "refit",
+        "predictions",
+        "max_training_responses",
+        "repeats",
+        "training_students",
+    ),
     "evaluate": ("evaluation",),
 }
 # These say where things are and what they run on. The prepare stage answers for `systems`.
@@ -37,7 +46,7 @@ def run(settings: Settings, overwrite: bool = False, instances: Mapping[str, Mod
             report.report_empty_window(open_run, error)
         else:
             open_run.commit_if_nothing_is_lost()
-            fit.fit(open_run, requests)
+            _fit(open_run, requests, overwrite)
             open_run.commit_if_nothing_is_lost()
             open_run.engines.stop_ray()
             evaluate.evaluate(open_run)
@@ -58,7 +67,7 @@ def run_later_stage(stage: str, settings: Settings, overwrite: bool = False) -> 
     with opened(settings, overwrite) as open_run:
         prepare.require_prepared(open_run)
         if stage == "fit":
-            fit.fit(open_run, _checked_requests(open_run, {}), again=overwrite)
+            _fit(open_run, _checked_requests(open_run, {}), overwrite)
             _pass_settings_on(open_run)
         elif stage == "evaluate":
             _refuse_settings_of(open_run, "fit")
@@ -71,8 +80,16 @@ def run_later_stage(stage: str, settings: Settings, overwrite: bool = False) -> 
     return Results(open_run.folder, open_run.manifest)
 
 
+def _fit(open_run: OpenRun, requests: dict[str, ModelRequest], again: bool) -> None:
+    trials.draw(open_run, requests)
+    fit.fit(open_run, requests, again)
+    if trials.wanted(open_run):
+        open_run.commit_if_nothing_is_lost()
+    trials.fit_all(open_run, requests, again)
+
+
 def _refuse_settings_of(open_run: OpenRun, *earlier_stages: str) -> None:
-    stored, now = open_run.manifest.settings, for_manifest(open_run.settings)
+    stored, now = for_manifest(Settings()) | open_run.manifest.settings, for_manifest(open_run.settings)
     for stage in earlier_stages:
         if changed := [line for name in _SETTINGS_OF[stage] for line in differences(stored[name], now[name], name)]:
             raise SettingsError(f"{'; '.join(changed)}. Give that to `coldstart {stage}`, which it belongs to.")
@@ -101,7 +118,11 @@ def _checked_requests(open_run: OpenRun, instances: Mapping[str, Model]) -> dict
 def _check_gates(open_run: OpenRun, requests: Mapping[str, ModelRequest]) -> None:
     """`requests` are the models that are yet to join those in the manifest."""
     fits, baseline = open_run.manifest.fits, report.baseline_of(open_run)
-    gates.check(open_run.settings, list({**fits, **requests}), baseline)
+    models = list({**fits, **requests})
+    for name in open_run.settings.compare:
+        if name not in models:
+            raise SettingsError(f"compare: this run has no model {name!r}. {suggest(name, models)}")
+    gates.check(open_run.settings, models, baseline)
     if baseline is not None:
         frozen = {name: fit.weights for name, fit in fits.items() if fit.kind == "frozen" and name not in requests}
         frozen |= {name: request.saved.fit.weights for name, request in requests.items() if request.saved}

@@ -47,7 +47,7 @@ def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) ->
             to_do[name] = requests[name]
         elif reason := _reason_to_redo(run, name, request):
             console.say(f"{name}: {reason}, so its predictions are made again")
-            to_do[name] = request or _earlier_request(run, name)
+            to_do[name] = request or earlier_request(run, name)
     if not to_do and manifest.stages.fit is not None and run.folder.is_whole(manifest.stages.fit.files):
         console.say("fit: reused")
         return
@@ -95,7 +95,7 @@ def _reason_to_redo(run: OpenRun, name: str, request: ModelRequest | None) -> st
     return None
 
 
-def _earlier_request(run: OpenRun, name: str) -> ModelRequest:
+def earlier_request(run: OpenRun, name: str) -> ModelRequest:
     """For a model that an earlier command fitted, and that has to be fitted again to stand beside the others."""
     stored = run.manifest.fits[name]
     if stored.kind == "frozen" and run.source is not None:

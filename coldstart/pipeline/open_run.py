@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from coldstart import console
@@ -35,6 +35,7 @@ class OpenRun:
     engines: Engines
     window: Window
     source: SourceRun | None
+    training_students: int | None = None  # In a trial of a training size.
 
     @property
     def folder(self) -> RunFolder:
@@ -74,6 +75,14 @@ class OpenRun:
         if not self.draft.would_replace_work:
             self.commit()
 
+    @contextmanager
+    def inner(self, path: str, settings: Settings, training_students: int | None) -> Iterator[OpenRun]:
+        """A run inside this one's folder, under its lock and with its engines. It replaces whatever is out of date."""
+        with _drafting(RunFolder(self.folder.root / path), self.overwrite) as draft:
+            inner = replace(self, draft=draft, settings=settings, overwrite=True, training_students=training_students)
+            yield inner
+            inner.commit()
+
 
 @contextmanager
 def opened(
@@ -101,6 +110,7 @@ def opened(
             run = OpenRun(draft, settings, overwrite, engines, Window.resolve(settings, draft.manifest.window), source)
             yield run
             run.commit()
+            draft.discard_unlisted_trials()
             for path in draft.set_unlisted_files_aside():
                 console.say(f"{path} is no part of this run, so it was moved into {folder.root / UNLISTED}.")
     except (SettingsError, InputError, SetupError):

@@ -44,6 +44,9 @@ def study_of(settings: Settings, window: Window, source: SourceRun | None) -> St
         seed=settings.seed,
         since=microseconds(window.since),
         until=microseconds(window.until),
+        trains_before=microseconds(window.trains_before),
+        cluster_column=settings.split_column,
+        saved_clusters=source.clusters() if source else None,
         frozen=source is not None and not settings.refit,
         retries_dropped=retries_dropped if source else None,
         saved_folds={name: (facts.folds, facts.tested_folds) for name, facts in systems.items()},
@@ -91,7 +94,8 @@ def _identity(run: OpenRun) -> dict[str, Any]:
         "models_from": run.source and run.source.prepared.id,
         "only_active_students": study.frozen,
         # These are left out when they are not set, as they are in a run of format version 1.
-        **settings.model_dump(include={"hold_out", "features"}, exclude_defaults=True),
+        **settings.model_dump(include={"hold_out", "features", "split"}, exclude_defaults=True),
+        **dates.model_dump(include={"trains_before"}, exclude_none=True),
     }
 
 
@@ -221,6 +225,8 @@ def _write(run: OpenRun, logs: dict[str, Examined], study: Study) -> PrepareStag
     if not study.frozen:
         students = pa.concat_tables(log.students for log in logs.values()).sort_by("key")
         stage.files.append(workspace.write_table(paths.STUDENTS, students))
+        if clusters := [log.clusters.table() for log in logs.values() if log.clusters]:
+            stage.files.append(workspace.write_table(paths.CLUSTERS, pa.concat_tables(clusters)))
     with_rows = [log for log in logs.values() if log.censuses]
     blocks, outlines = with_rows[0].responses(), with_rows[0].outlines()
     for log in with_rows[1:]:
@@ -259,6 +265,7 @@ def describe_logs(logs: dict[str, Examined]) -> Manifest:
                 folds=labels,
                 tested_folds=tested,
                 retries_dropped=system in log.retries_dropped,
+                clusters=log.clusters.count(system) if log.clusters else None,
             )
             if skipped := found.inputs[name].skipped_files:
                 facts.notes.append(f"{len(skipped)} files are not read, by their endings, such as {skipped[0]}.")

@@ -25,7 +25,7 @@ from kt_core.storage import paths
 from kt_core.storage.location import table_of
 from kt_spark.prepare.evidence.account import BAD_ROW, BLANK_ROW
 
-_SETTINGS_THAT_MATTER = {"gates", "fail_on_inconclusive", "max_age", "models", "max_systems_drawn"}
+_SETTINGS_THAT_MATTER = {"gates", "fail_on_inconclusive", "max_age", "models", "compare", "max_systems_drawn"}
 
 
 def baseline_of(run: OpenRun) -> RunTables | None:

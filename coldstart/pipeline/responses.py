@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import pyarrow as pa
 
 from coldstart import console
+from coldstart.monitoring.window import microseconds
 from coldstart.pipeline.open_run import OpenRun
 from kt_core.errors import RunFolderError, SettingsError
 from kt_core.manifest import FORMAT_VERSION, Manifest, PrepareStage, StoredFile, count_rows, digest
@@ -18,14 +20,23 @@ from kt_core.storage.run_folder import RunFolder
 from kt_core.training_sample import TrainingSample
 from kt_spark.engine.distributed import Distributed
 from kt_spark.prepare.census import census_of, summed_census
-from kt_spark.prepare.draw_samples import HoldOut, Sampler, cut_queues, describe_samples, plan_samples, training_shares
+from kt_spark.prepare.draw_samples import (
+    HoldOut,
+    Sampler,
+    cut_queues,
+    cut_to_size,
+    describe_samples,
+    plan_samples,
+    training_shares,
+)
 from kt_spark.prepare.write import write_responses
 from kt_spark.stored_responses import StoredResponses, by_student
 
 
 def read_census(folder: RunFolder, manifest: Manifest) -> pd.DataFrame:
     assert manifest.stages.prepare is not None
-    return folder.read_table(manifest.stages.prepare.file(paths.CENSUS)).to_pandas()
+    census = folder.read_table(manifest.stages.prepare.file(paths.CENSUS))
+    return (version_1.census(census) if manifest.stages.prepare.format_version == 1 else census).to_pandas()
 
 
 def whole_files(run: OpenRun) -> list[StoredFile]:
@@ -34,6 +45,17 @@ def whole_files(run: OpenRun) -> list[StoredFile]:
     files = run.require(run.manifest.stages.prepare, "prepare").within(paths.RESPONSES)
     run.folder.check(files)
     return files
+
+
+def stored_blocks(run: OpenRun) -> Distributed[pa.Table]:
+    blocks = StoredResponses(run.folder, whole_files(run)).blocks(run.engines.spark())
+    return blocks.map(by_student) if run.require(run.manifest.stages.prepare, "prepare").format_version == 1 else blocks
+
+
+def write_again(run: OpenRun, stage: PrepareStage, blocks: Distributed[pa.Table]) -> None:
+    """As `write`, for responses that were stored."""
+    count = partial(census_of, trains_before=microseconds(run.window.trains_before))
+    write(run, stage, blocks, blocks, summed_census(blocks.map(count).collect()))
 
 
 def write(
@@ -50,6 +72,8 @@ def write(
     sampler = _sampler(run, census)
     if sampler is not None:
         sampler = cut_queues(outlines, sampler, budget)
+        if run.training_students is not None:
+            sampler = _of_size(run, outlines, sampler, run.training_students)
         samples.append(describe_samples(outlines, sampler))
         _require_something_to_learn(run, samples[-1])
         files += samples[-1].write(workspace)
@@ -77,13 +101,12 @@ def redraw_samples_if_changed(run: OpenRun) -> None:
         return
     refuse_other_budget(run)
     with console.stage("sample", run.manifest.timings):
-        blocks = StoredResponses(run.folder, whole_files(run)).blocks(run.engines.spark())
-        if stored.format_version == 1:
-            blocks = blocks.map(by_student)
-        of_students = [file for path in (paths.STUDENTS, version_1.FOLDS) if (file := stored.find(path))]
+        of_students = [
+            file for path in (paths.STUDENTS, paths.CLUSTERS, version_1.FOLDS) if (file := stored.find(path))
+        ]
         unaffected = [*stored.within(paths.QUARANTINE), *of_students]
         stage = stored.model_copy(update={"files": unaffected, "format_version": FORMAT_VERSION})
-        write(run, stage, blocks, blocks, summed_census(blocks.map(census_of).collect()))
+        write_again(run, stage, stored_blocks(run))
         run.manifest.stages.prepare = stage
 
 
@@ -94,14 +117,29 @@ def refuse_other_budget(run: OpenRun) -> None:
         raise run.refuse_to_replace("fits", [f"max_training_responses was {before} and is now {now}"])
 
 
+def _of_size(run: OpenRun, outlines: Distributed[pa.Table], sampler: Sampler, n_students: int) -> Sampler:
+    sampler, large_enough = cut_to_size(outlines, sampler, n_students)
+    if not large_enough:
+        raise SettingsError(
+            f"training_students: some fold has fewer than {n_students:,} students to train on. Leave that size out."
+        )
+    for system, facts in run.manifest.systems.items():
+        facts.training_students = n_students if system in large_enough else None
+    return sampler
+
+
 def _require_something_to_learn(run: OpenRun, sample: TrainingSample) -> None:
     has_answers = set(zip(sample.answers["system"], sample.answers["fold"], strict=True))
     for system, facts in run.manifest.systems.items():
-        if run.settings.hold_out and facts.rows.kept and {(system, k) for k in facts.tested_folds} - has_answers:
+        if not (facts.rows.kept and {(system, k) for k in facts.tested_folds} - has_answers):
+            continue
+        start = f"leaves a fold of system {system!r} nothing to learn from"
+        if run.settings.split_date:
             raise SettingsError(
-                f"hold_out leaves a fold of system {system!r} nothing to learn from: it has too few "
-                f"{run.settings.hold_out}. Leave hold_out unset."
+                f"split {start}: too little comes before {run.settings.split_date}. Choose a later date."
             )
+        if run.settings.hold_out:
+            raise SettingsError(f"hold_out {start}: it has too few {run.settings.hold_out}. Leave hold_out unset.")
 
 
 def _sampler(run: OpenRun, census: pd.DataFrame) -> Sampler | None:
@@ -111,7 +149,7 @@ def _sampler(run: OpenRun, census: pd.DataFrame) -> Sampler | None:
     settings = run.settings
     hold_out = HoldOut(settings.hold_out.removesuffix("s"), settings.folds) if settings.hold_out else None
     sampler = plan_samples(census, run.manifest.systems, settings.training_budget, settings.seed)
-    return replace(sampler, hold_out=hold_out)
+    return replace(sampler, hold_out=hold_out, trains_before=microseconds(run.window.trains_before))
 
 
 def _budget_if_it_binds(run: OpenRun, sampler: Sampler | None) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from coldstart.configuration.catalog import EXPLANATION
+from coldstart.report import study_findings
 from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
 from kt_core.ranges import parse_range
 
@@ -20,13 +21,18 @@ def findings(view: SystemView) -> list[tuple[str, str]]:
     ]
     if view.leader is not None:
         found.append(("The cold start.", " ".join(filter(None, [_lead(view), _share(view), _equivalence(view)]))))
+        found.append(("Is it only attrition?", study_findings.stayers(view)))
+        found.append(("Skill by skill.", study_findings.skills(view)))
+    found.append(("Groups.", study_findings.groups(view)))
+    found.append(("How many students does it take?", study_findings.training_sizes(view)))
     if {"bkt", "bkt-prior"} <= {*view.models}:
         found.append(("Curing BKT's cold start.", _cure(view)))
     if view.explains:
         found.append(("Where the lead comes from.", _explanation(view)))
     if view.fallback_share >= _FALLBACK_TO_MENTION:
         found.append(("New skills.", f"{_fallback(view)} {_on_new_skills(view)}"))
-    return found
+    found.append(("How the models were tested.", study_findings.design(view)))
+    return [(heading, text) for heading, text in found if text]
 
 
 def _fallback(view: SystemView) -> str:
@@ -75,7 +81,8 @@ def _best(view: SystemView, span: str) -> str:
     best = ranking[0]
     score = f"AUC {view.estimate(best, span).text()}"
     if not view.estimate(best, span).has_interval:
-        return f"{start} the data cannot tell: there are too few students or answers for an interval ({best}: {score})."
+        few = "clusters" if view.has_too_few_clusters else "students or answers"
+        return f"{start} the data cannot tell: there are too few {few} for an interval ({best}: {score})."
     if not view.estimate(best, span).low > 0.5:
         return f"{start} the data cannot tell any model from chance ({best}: {score})."
     if len(ranking) == 1:
@@ -106,19 +113,8 @@ def _agreement(view: SystemView) -> str:
     )
 
 
-def holds(view: SystemView, model: str, scope: str = "overall") -> str:
-    """Whether the paper's finding holds: the model is ahead early, and by more than it is later."""
-    change = view.lead_change(model, view.reference, scope)
-    early = view.lead(model, view.reference, view.early, scope)
-    if not (change.has_interval and change.excludes_zero and early.excludes_zero):
-        return "cannot tell"
-    return "yes" if change.value > 0 and early.value > 0 else "no"
-
-
 def _lead(view: SystemView) -> str:
-    model, over = str(view.leader), view.reference
-    if view.lead(model, over, view.early).value < 0:
-        model, over = over, model
+    model, over = view.pair
     early, late = (view.lead(model, over, span) for span in (view.early, view.late))
     change = view.lead_change(model, over)
     leads = f"The lead of {model} over {over} is {early.text()} at {view.early} and {late.text()} at {view.late}."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from coldstart.configuration.catalog import EXPLANATION
-from coldstart.report.findings import holds
+from coldstart.report.study_findings import by_training_size
 from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
 from kt_core.manifest import SystemFacts
 from kt_core.metrics import METRICS
@@ -108,13 +108,31 @@ def leads(view: SystemView) -> Table:
                 for span in (view.early, view.late)
             },
             "difference": view.lead_change(model, view.reference, scope).text(),
-            "larger early": holds(view, model, scope),
+            "larger early": view.holds(model, scope),
             "equivalent from": equivalent_from(model, scope),
         }
         for model in view.challengers
         for scope, label in _SCOPES.items()
     ]
     return Table("leads", f"Lead over {view.reference} in AUC within fold", pd.DataFrame(rows))
+
+
+def stayers(view: SystemView) -> Table:
+    title, spans = "Stayers: AUC within fold", [*view.singles, view.early, view.late]
+    if not view.results.has("stayers"):
+        return Table("stayers", title, pd.DataFrame())
+    rows = view.table("stayers", metric=FINDINGS_METRIC, scope="overall", model=view.models, opportunities=spans)
+    return Table("stayers", title, _spread(rows.assign(span=rows["opportunities"].map(_at)), ["model"], "span"))
+
+
+def training_sizes(view: SystemView) -> Table:
+    rows = pd.concat(by_training_size(view, span) for span in (view.early, view.late))
+    frame = _spread(rows.assign(span=rows["opportunities"].map(_at)), ["span", "training_students"], "model")
+    return Table(
+        "training_sizes",
+        "AUC within fold by the number of training students",
+        frame.rename(columns={"span": "opportunities"}),
+    )
 
 
 def gap_shares(view: SystemView) -> Table:
@@ -234,7 +252,7 @@ def across_systems(views: list[SystemView]) -> Table:
     rows = [
         {"system": view.system, "model": model}
         | {_at(span): view.estimate(model, span).text() for span in (view.early, view.late)}
-        | {"lead is larger early": "-" if model == view.reference else holds(view, model)}
+        | {"lead is larger early": "-" if model == view.reference else view.holds(model)}
         for view in views
         for model in view.models
     ]
@@ -246,7 +264,7 @@ def across_systems(views: list[SystemView]) -> Table:
 
 
 PAPER: list[Callable[[SystemView], Table]] = [students, auc, rmse]
-_OTHERS = [auc_within_fold, overall, every_metric, leads, gap_shares, explanation, cold_starts]
+_OTHERS = [auc_within_fold, overall, every_metric, leads, stayers, training_sizes, gap_shares, explanation, cold_starts]
 _OTHERS += [mastery, agreement, groups, group_gaps, bounds, account, fits]
 
 

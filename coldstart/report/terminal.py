@@ -10,6 +10,7 @@ import pandas as pd
 from coldstart.console import show, show_table
 from coldstart.report import tables
 from coldstart.report.findings import findings
+from coldstart.report.study_findings import across_systems
 from coldstart.report.view import FINDINGS_METRIC, Estimate, has_too_many_systems_to_draw, views_of
 from coldstart.run_tables import RunTables
 from kt_core.settings import Evaluation
@@ -37,6 +38,7 @@ def show_results(results: RunTables) -> None:
             show("\n" + textwrap.fill(f"{heading} {text}", _WIDTH))
     if len(views) > 1:
         show_table(*tables.across_systems(views)[1:])
+        show("\n" + textwrap.fill(across_systems(views), _WIDTH))
     if are_many:
         show("\nEach system's findings and charts are in the report. For files in figures/, raise max_systems_drawn.")
     verdicts = results.gates

@@ -11,12 +11,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from coldstart.configuration.catalog import EXPLANATION
+from coldstart.configuration.catalog import BUILT_IN, EXPLANATION
 from coldstart.run_tables import RunTables
 from kt_core.grouping import Index
 from kt_core.ranges import single_opportunities
+from kt_spark.evaluate.intervals import MIN_CLUSTERS
 
 FINDINGS_METRIC = "auc_within_fold"
+_USUAL_CHALLENGERS = ("dkvmn", "boost", "simplekt", "dkt")
 
 
 class Estimate(NamedTuple):
@@ -55,10 +57,18 @@ class _BySystem:
         self._results = results
         self._tables: dict[str, tuple[pa.Table, dict[str, Index]]] = {}
 
+    def _wanted(self, name: str) -> Any:
+        """With many skills and models, the rows on single skills are tens of millions. The report shows few of them."""
+        if name in ("stayers", "training_sizes"):
+            return pc.field("scope") != "skill"
+        if name == "differences":
+            is_shown = (pc.field("metric") == FINDINGS_METRIC) & pc.field("low").is_valid()
+            return (pc.field("scope") != "skill") | is_shown
+        return None
+
     def rows(self, name: str, system: str) -> pa.Table:
         if name not in self._tables:
-            # With many skills and models, their differences are tens of millions of rows, which no report shows.
-            table = self._results.read(name, filters=[("scope", "!=", "skill")] if name == "differences" else None)
+            table = self._results.read(name, filters=self._wanted(name))
             names = table["system"].combine_chunks().dictionary_encode()
             places = pd.Series(names.indices).groupby(names.indices.to_numpy()).indices
             self._tables[name] = table.combine_chunks(), {names.dictionary[k].as_py(): places[k] for k in places}
@@ -91,7 +101,7 @@ class SystemView:
     @cached_property
     def models(self) -> list[str]:
         """Those to show everywhere: not the ones that were only fitted to explain a lead."""
-        asked = self.results.ledger.settings["models"] or []
+        asked = [*(self.results.ledger.settings["models"] or []), *self._compared]
         helpers = {"lr-own", "lr-skills", "lr-item", "dkvmn-apart"} - {*asked} if self.explains else set()
         return [name for name in self.results.models if name not in helpers]
 
@@ -100,6 +110,10 @@ class SystemView:
         """Of the rows scored, for each model that gave any of them the fallback."""
         counts = {name: self.results.ledger.fits[name].systems.get(self.system) for name in self.models}
         return {name: own.fallback / own.rows for name, own in counts.items() if own and own.fallback}
+
+    @property
+    def has_too_few_clusters(self) -> bool:
+        return (self.results.ledger.systems[self.system].clusters or MIN_CLUSTERS) < MIN_CLUSTERS
 
     @property
     def fallback_share(self) -> float:
@@ -127,14 +141,24 @@ class SystemView:
     def estimate(self, model: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Estimate:
         return self._lookup("metrics", metric, "model", "opportunities", "scope").get((model, span, scope), Estimate())
 
-    def lead(self, model: str, over: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Estimate:
-        lookup = self._lookup("differences", metric, "model", "baseline", "opportunities", "scope")
+    def lead(self, model: str, over: str, span: str, scope: str = "overall", table: str = "differences") -> Estimate:
+        lookup = self._lookup(table, FINDINGS_METRIC, "model", "baseline", "opportunities", "scope")
         return _either_way(lookup, model, over, span, scope)
 
-    def lead_change(self, model: str, over: str, scope: str = "overall") -> Estimate:
+    def lead_change(self, model: str, over: str, scope: str = "overall", table: str = "lead_changes") -> Estimate:
         """The early lead less the late one."""
-        lookup = self._lookup("lead_changes", FINDINGS_METRIC, "model", "baseline", "scope")
+        lookup = self._lookup(table, FINDINGS_METRIC, "model", "baseline", "scope")
         return _either_way(lookup, model, over, scope)
+
+    def holds(self, model: str, scope: str = "overall") -> str:
+        """Whether the paper's finding holds: the model is ahead early, and by more than it is later."""
+        change, early = (
+            self.lead_change(model, self.reference, scope),
+            self.lead(model, self.reference, self.early, scope),
+        )
+        if not (change.excludes_zero and early.excludes_zero):
+            return "cannot tell"
+        return "yes" if change.value > 0 and early.value > 0 else "no"
 
     def of_pair(self, name: str, model: str, other: str, **equal: Any) -> pd.DataFrame:
         """Rows about two models, whichever of them is the baseline."""
@@ -148,7 +172,20 @@ class SystemView:
     @cached_property
     def reference(self) -> str:
         """The model that leads are measured from. It is not chosen by its results."""
-        return next(name for name in ("bkt", "pfa", *self.models) if name in self.models)
+        others = [name for name in self.models if name not in self._own_models]
+        return next(
+            name for name in (*self._compared[1:], "bkt", "pfa", *others, *self.models) if name in self.results.models
+        )
+
+    @property
+    def _compared(self) -> list[str]:
+        return list(self.results.ledger.settings.get("compare", []))
+
+    @property
+    def _own_models(self) -> list[str]:
+        """The user's own classes, and predictions that they made elsewhere."""
+        fits = self.results.ledger.fits
+        return [name for name, fit in fits.items() if fit.description is None or fit.description.model not in BUILT_IN]
 
     @property
     def challengers(self) -> list[str]:
@@ -156,8 +193,15 @@ class SystemView:
 
     @cached_property
     def leader(self) -> str | None:
-        """The best of the others at first attempts."""
-        return next((name for name in self.ranking(self.early) if name != self.reference), None)
+        """The model that the findings set against the reference. Choosing it by its results would flatter it."""
+        in_turn = (*self._compared[:1], *self._own_models, *_USUAL_CHALLENGERS, *reversed(self.models))
+        return next((name for name in in_turn if name in self.results.models and name != self.reference), None)
+
+    @property
+    def pair(self) -> tuple[str, str]:
+        """The leader and the reference, with the one that is ahead at first attempts in front."""
+        model, over = str(self.leader), self.reference
+        return (over, model) if self.lead(model, over, self.early).value < 0 else (model, over)
 
 
 def _either_way(lookup: dict[tuple[str, ...], Estimate], model: str, over: str, *rest: str) -> Estimate:

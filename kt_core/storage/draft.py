@@ -86,6 +86,13 @@ class Draft:
             (root / path).move_to(root / UNLISTED / self.workspace.name / path)
         return unlisted
 
+    def discard_unlisted_trials(self) -> None:
+        """For after a command has ended well."""
+        listed = {(self.folder.root / trial.folder).path for trial in self.manifest.trials}
+        for trial in self.folder.trials():
+            if trial.root.path not in listed:
+                trial.root.remove()
+
     def discard_work(self, keep_fits: bool = False) -> None:
         """Deletes what has been written and not committed."""
         on_disk = self.folder.check_usable()

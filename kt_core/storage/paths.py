@@ -19,6 +19,10 @@ SAMPLE_ITEMS = "models/sample_items.parquet"
 SAMPLE_SKILLS = "models/sample_skills.parquet"
 # Hashes of each student's id and fold, by which a later log is checked.
 STUDENTS = "models/students.parquet"
+# Under `split: column:NAME`, a hash of each school or class, and its fold.
+CLUSTERS = "models/clusters.parquet"
+# A folder of runs, one for each further repeat and training size.
+TRIALS = "trials"
 
 REPORT = "report.html"
 GATES = "gates.json"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from pyarrow import fs
 from kt_core.errors import DamagedFileError, RunFolderError
 from kt_core.manifest import FORMAT_VERSION, PRODUCT, Manifest, StoredFile
 from kt_core.schemas import is_repeating_text
-from kt_core.storage import version_1
+from kt_core.storage import paths, version_1
 from kt_core.storage.location import Location
 from kt_core.storage.lock import LOCK
 
@@ -75,6 +76,11 @@ class RunFolder:
         if not manifest.finished:
             raise RunFolderError(f"{self} is not finished. Run its command again, and it will resume.")
         return manifest
+
+    def trials(self) -> list[RunFolder]:
+        """The runs inside this one, whether or not its manifest lists them yet. Each name ends in a digest."""
+        entries = (self.root / paths.TRIALS).entries()
+        return [RunFolder(self.root.at(one.path)) for one in entries if re.search(r"\.[0-9a-f]{16}$", one.base_name)]
 
     def locate(self, file: StoredFile) -> Location:
         """Where a listed file is now. Raises if it is not there, or not of its listed size."""

@@ -24,7 +24,7 @@ from kt_core.manifest import (
     StoredFile,
     count_rows,
 )
-from kt_core.schemas import PREDICTIONS, with_extra_columns
+from kt_core.schemas import DEGREES, PREDICTIONS, with_extra_columns
 from kt_core.settings import Reading
 from kt_core.storage import paths
 from kt_core.storage.location import Location
@@ -181,6 +181,19 @@ def parameters(table: pa.Table, fits: dict[str, Fit]) -> pa.Table:
     renamed = pc.if_else(is_easiness, "easiness", table["parameter"])
     table = table.set_column(table.column_names.index("parameter"), "parameter", renamed)
     return table.append_column("item", pa.nulls(len(table), pa.string()))
+
+
+def result_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Every interval was clustered by student. The other columns that version 1 lacked are null."""
+    columns = {name: table[name] for name in table.column_names}
+    if "students" in columns:
+        columns[DEGREES] = pc.subtract(columns["students"], 1)
+    return pa.table({name: columns.get(name, pa.nulls(len(table))) for name in schema.names}).cast(schema)
+
+
+def census(table: pa.Table) -> pa.Table:
+    """No split kept a response from training."""
+    return table.append_column("trainable", table["responses"])
 
 
 def with_skill_seen(predictions: pa.Table) -> pa.Table:

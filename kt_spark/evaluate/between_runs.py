@@ -18,14 +18,19 @@ from kt_spark.evaluate.units import EvaluationPlan, Predictions
 
 
 def paired_changes(
-    engine: Engine, before: Predictions, after: Predictions, models: Sequence[str], settings: Evaluation
+    engine: Engine,
+    before: Predictions,
+    after: Predictions,
+    models: Sequence[str],
+    settings: Evaluation,
+    is_clustered: bool = False,
 ) -> pd.DataFrame:
     """`after` less `before`, with the two estimates themselves.
 
     A mean over skills takes the same skills on both sides: those where both have the estimate. The top skills are the
     most practised in `before`, among those that both have.
     """
-    estimator = Estimator(engine, [before, after], EvaluationPlan(models))
+    estimator = Estimator(engine, [before, after], EvaluationPlan(models, is_clustered=is_clustered))
     units = estimator.units
     reported = Reported(units, settings.ranges())
     strata, unit = reported.strata.drop(columns="partner"), ["system", "kind", "name"]

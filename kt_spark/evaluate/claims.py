@@ -1,6 +1,7 @@
 """What the differences between models allow one to claim: a lead, or that two models are equivalent.
 
-In: the table `differences`. Out: the table `equivalence`, and wider intervals for predictions made on unknown folds.
+In: the table `differences`. Out: its p-values, the table `equivalence`, and wider intervals for predictions made on
+unknown folds.
 """
 
 from __future__ import annotations
@@ -9,11 +10,42 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtr
 
 from kt_core.ranges import parse_range
+from kt_core.schemas import DEGREES
 
 PAIR = ["system", "model", "baseline", "scope"]
+_ROUNDING = 1e-12
 UNKNOWN_FOLDS = "the interval also covers that of the pooled AUC, since one model's folds are not known"
+
+
+def with_p_values(table: pd.DataFrame) -> pd.DataFrame:
+    """Two-sided, for a difference of zero. A row with no interval gets none."""
+    rows = table.loc[table["low"].notna(), ["value", "se", DEGREES]]
+    # Two models that predict alike differ by rounding alone, and with no variance.
+    t = (rows["value"].abs() / rows["se"]).where(rows["value"].abs() > _ROUNDING, 0)
+    return table.assign(p_value=2 * stdtr(rows[DEGREES].clip(lower=1), -t))
+
+
+def with_holm(table: pd.DataFrame, family: list[str]) -> pd.DataFrame:
+    """Adds `p_adjusted`. The chance that it is below x for any row of a family that does not differ is x at most."""
+    rows = table.loc[table["p_value"].notna(), [*family, "p_value"]].sort_values("p_value")
+    families = rows.groupby(family, observed=True, dropna=False, sort=False)
+    scaled = rows["p_value"] * (families.cumcount(ascending=False) + 1)
+    return table.assign(p_adjusted=scaled.groupby(families.ngroup()).cummax().clip(upper=1))
+
+
+def tested_differences(differences: pd.DataFrame, with_unknown_folds: Sequence[str]) -> pd.DataFrame:
+    """For one pair and metric, a family is all the skills in one range, or all the ranges of another scope."""
+    table = held_to_pooled_auc(with_p_values(differences), with_unknown_folds)
+    table["range_of_skill"] = table["opportunities"].where(table["scope"] == "skill")
+    return with_holm(table, [*PAIR, "metric", "range_of_skill"]).drop(columns="range_of_skill")
+
+
+def tested_gaps(gaps: pd.DataFrame) -> pd.DataFrame:
+    """For one model, metric and range, a family is all the gaps, in all the columns of groups."""
+    return with_holm(with_p_values(gaps), ["system", "model", "metric", "opportunities"])
 
 
 def held_to_pooled_auc(differences: pd.DataFrame, with_unknown_folds: Sequence[str]) -> pd.DataFrame:
@@ -27,9 +59,10 @@ def held_to_pooled_auc(differences: pd.DataFrame, with_unknown_folds: Sequence[s
         return differences
     # Every estimate has a row for each metric, so these two are in the same order.
     within, pooled = (involved & (differences["metric"] == metric) for metric in ("auc_within_fold", "auc"))
-    widened = differences.assign(note=differences["note"].cat.add_categories(UNKNOWN_FOLDS))
-    for end, outer in (("low", np.minimum), ("high", np.maximum)):
-        widened.loc[within, end] = outer(differences[end][within].to_numpy(), differences[end][pooled].to_numpy())
+    widened = differences.assign(note=differences["note"].astype(object))
+    for end, outer in (("low", np.minimum), ("high", np.maximum), ("p_value", np.maximum)):
+        if end in differences:
+            widened.loc[within, end] = outer(differences[end][within].to_numpy(), differences[end][pooled].to_numpy())
     widened.loc[within & widened["low"].notna(), "note"] = UNKNOWN_FOLDS
     return widened
 

@@ -13,7 +13,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from kt_spark.evaluate.intervals import MAX_SHARE_OF_SMALL_STRATA, MIN_EACH_ANSWER, MIN_STUDENTS, SMALL_STRATUM
+from kt_spark.evaluate.influences import CLUSTERS, SQUARES, STUDENTS
+from kt_spark.evaluate.intervals import (
+    MAX_SHARE_OF_SMALL_STRATA,
+    MIN_CLUSTERS,
+    MIN_EACH_ANSWER,
+    MIN_STUDENTS,
+    SMALL_STRATUM,
+)
 from kt_spark.evaluate.metrics import AUC, AUC_WITHIN_FOLD, N_METRICS
 
 Array = NDArray[Any]
@@ -29,7 +36,9 @@ class Estimates:
     slot: Array
     responses: Array
     students: Array
+    degrees: Array  # Of freedom.
     few_students: Array
+    few_clusters: Array
     few_of_one_answer: Array
     rests_on_small_strata: Array  # (row, metric)
 
@@ -43,8 +52,8 @@ class Estimates:
         if baseline is not None:
             value = value - self.value[rows, baseline]
             variance = variance + product(baseline, baseline) - 2 * product(model, baseline)
-        n = self.students[rows, None]
-        return value, np.sqrt(np.maximum(variance, 0) * n / np.maximum(n - 1, 1))
+        degrees = self.degrees[rows, None]
+        return value, np.sqrt(np.maximum(variance, 0) * (degrees + 1) / np.maximum(degrees, 1))
 
 
 def _sum_by_sign(members: pd.DataFrame, values: Array) -> Array:
@@ -77,24 +86,35 @@ def derive(value: Array, members: pd.DataFrame) -> tuple[Array, Array]:
 
 
 def conclude(
-    value: Array, products: Array, slot: Array, students: Array, answers: Array, members: pd.DataFrame
+    value: Array, products: Array, slot: Array, sizes: Array, answers: Array, members: pd.DataFrame
 ) -> Estimates:
     """`answers` is (stratum, wrong or right). A difference has too few students or answers if either part has."""
     n_strata = len(answers)
     stratum = members["stratum"].to_numpy(np.int64)
     has_sign = _sum_by_sign(members, np.ones(len(members))) > 0
     answers_by_sign = _sum_by_sign(members, answers[stratum])
-    few_students = students < MIN_STUDENTS
-    few_students[n_strata:] |= (has_sign & (_sum_by_sign(members, students[stratum]) < MIN_STUDENTS)).any(axis=1)
+    responses = np.concatenate([answers.sum(axis=1), answers_by_sign.sum(axis=(1, 2))])
+    students = independent = sizes[CLUSTERS].astype(np.int64)
+    if sizes[STUDENTS].any():
+        # Schools differ so much in size that they count as fewer: as Kish's effective number.
+        students, independent = sizes[STUDENTS].astype(np.int64), responses**2 / np.maximum(sizes[SQUARES], 1)
+
+    def are_few(counts: Array, least: int) -> Array:
+        few: Array = counts < least
+        few[n_strata:] |= (has_sign & (_sum_by_sign(members, counts[stratum]) < least)).any(axis=1)
+        return few
+
     few_in_derived = (has_sign & (answers_by_sign.min(axis=2, initial=np.inf) < MIN_EACH_ANSWER)).any(axis=1)
     return Estimates(
         n_strata,
         value,
         products,
         slot,
-        np.concatenate([answers.sum(axis=1), answers_by_sign.sum(axis=(1, 2))]).astype(np.int64),
+        responses.astype(np.int64),
         students,
-        few_students,
+        independent - 1.0,
+        are_few(students, MIN_STUDENTS),
+        are_few(sizes[CLUSTERS], MIN_CLUSTERS),
         np.concatenate([answers.min(axis=1) < MIN_EACH_ANSWER, few_in_derived]),
         _rests_on_small_strata(value, students, answers, members),
     )

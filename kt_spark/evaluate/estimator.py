@@ -8,6 +8,7 @@ of strata, or a difference of two means.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -51,10 +52,10 @@ class Estimator:
         # A group that is surely too small to be shown is left out now: a column may have one for every student.
         is_shown = ~found["kind"].str.startswith(GROUP) | (found["students"] >= MIN_GROUP_STUDENTS)
         self.units = found[is_shown].reset_index(drop=True)
-        self._engine = engine
+        self._engine, self._plan = engine, plan
         self._buckets = plan_buckets(self.units, self.survey.sample, len(plan.models), bucket_rows, engine.cores)
         keys = self.units["key"].to_numpy()
-        if len(sides) == 1 and sides[0].matching is not None:
+        if len(sides) == 1 and sides[0].matching is not None and not plan.is_clustered:
             self._blocks = matching_blocks(engine, sides[0], plan, keys)
         else:
             self._blocks = shuffled_blocks(files, plan, keys, engine.tasks_for(n_rows, 2 * bucket_rows))
@@ -68,12 +69,13 @@ class Estimator:
         partner. Each is the mean of its strata with sign 1, less the mean of any with sign -1. A mean is over the
         strata where the metric is defined, both in the stratum and in its partner. Most strata are their own partners.
         """
-        spans, blocks, buckets, cores = Spans.of(ranges), self._blocks, self._buckets, self._engine.cores
+        blocks, buckets, cores, is_clustered = self._blocks, self._buckets, self._engine.cores, self._plan.is_clustered
+        spans = Spans.of(ranges, with_stayers=self._plan.stay_until is not None)
         returned, ranking = _ranked(blocks, buckets, spans, self.survey.n_folds, cores)
         members = members.sort_values("stratum", kind="stable")
         derived, weights = derive(ranking.value, members)
         wanted = Wanted.of(ranking, members, weights)
-        size = 8 * (prod(wanted.shape_of_products(buckets.n_models)) + wanted.slot.size)
+        size = 8 * (prod(wanted.shape_of_products(buckets.n_models)) + 3 * wanted.slot.size)
         n_slices = 1 + size // BYTES_PER_COLLECTION
         read = blocks.read
 
@@ -86,18 +88,21 @@ class Estimator:
                     of_skills = read(handle)
                     of_responses = of_skills.one_row_per_response()
                     influences.add(number, members_of(of_skills, of_responses, spans), places)
+                    if is_clustered:
+                        skills, responses = (replace(rows, cluster=rows.student) for rows in (of_skills, of_responses))
+                        influences.count_students(members_of(skills, responses, spans))
                     own = summarise(of_skills, of_responses)
                     summary = own if summary is None else summary + own
             if summary is not None:
-                yield from enumerate([summary, influences.students, *np.array_split(influences.products, n_slices)])
+                yield from enumerate([summary, influences.sizes, *np.array_split(influences.products, n_slices)])
 
         # Each task makes a full set of sums, so if those are large there are few tasks.
         n_tasks = max(cores, _BYTES_OF_ALL_SUMS // size)
         sums = returned.map_tasks(add_up_blocks, n_tasks if n_tasks < blocks.n_blocks else None)
-        summary, students, *products = totals(sums, 2 + n_slices, size)
+        summary, sizes, *products = totals(sums, 2 + n_slices, size)
         returned.release()
         value = np.concatenate([ranking.value, derived])
-        return conclude(value, np.concatenate(products), wanted.slot, students, ranking.answers, members), summary
+        return conclude(value, np.concatenate(products), wanted.slot, sizes, ranking.answers, members), summary
 
 
 def _ranked(blocks: Blocks, buckets: Buckets, spans: Spans, n_folds: int, cores: int) -> tuple[Exchange, rank.Ranking]:

@@ -2,7 +2,8 @@
 
 A response's influence is how far it moves an estimate: for a mean, `(x - mean) / n`. A student's responses are not
 independent, so theirs are summed first. In: a block's rows, and the places that came back for them. Out: for each
-estimate and pair of models, the sum over students of the product of their two influences.
+estimate and pair of models, the sum over students of the product of their two influences. Under a split by a column,
+a whole cluster takes the place of a student.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ Array = NDArray[Any]
 
 # Most estimates of a log with many skills are too small for an interval. They share this slot, which stays zero.
 _NO_SLOT = 0
+# For each estimate: its clusters, the sum of the squares of their responses, and its students if those are others.
+CLUSTERS, SQUARES, STUDENTS = range(3)
 
 
 class Wanted(NamedTuple):
@@ -59,7 +62,7 @@ class Influences:
         self._buckets, self._spans, self._wanted = buckets, spans, wanted
         self._ranking = ranking._replace(value=np.ascontiguousarray(np.nan_to_num(ranking.value)))
         self.products = np.zeros(wanted.shape_of_products(buckets.n_models))
-        self.students = np.zeros(wanted.slot.size, np.int64)
+        self.sizes = np.zeros((3, wanted.slot.size))  # By CLUSTERS, SQUARES and STUDENTS.
 
     def add(self, block: int, kinds: Iterable[Members], returned: dict[int, Array]) -> None:
         """`returned` has the places from each destination. The rows are walked in the order that they were sent in."""
@@ -69,8 +72,17 @@ class Influences:
         next_place[list(returned)] = np.cumsum(sizes) - sizes
         for members in kinds:
             returns = _Returns(locate(members, buckets, block), buckets.destination, next_place, places)
-            _add_influences(members, returns, self._spans, self._ranking, self._wanted, self.products, self.students)
+            _add_influences(members, returns, self._spans, self._ranking, self._wanted, self.products, self.sizes)
         assert (next_place[list(returned)] == np.cumsum(sizes)).all(), "A block was not read as it had been before."
+
+    def count_students(self, kinds: Iterable[Members]) -> None:
+        """For members that have students as their clusters. It is the same walk, with no models."""
+        ranking, sizes = self._ranking._replace(value=self._ranking.value[:, :0].copy()), np.zeros_like(self.sizes)
+        no_index = np.empty(0, np.int64)
+        nothing = _Returns(np.empty((0, 0), np.int32), no_index, no_index, np.empty((0, 2), np.uint32))
+        for members in kinds:
+            _add_influences(members, nothing, self._spans, ranking, self._wanted, self.products, sizes)
+        self.sizes[STUDENTS] += sizes[CLUSTERS]
 
 
 class _Returns(NamedTuple):
@@ -88,7 +100,7 @@ def _add_influences(
     ranking: Ranking,
     wanted: Wanted,
     products: Array,
-    students: Array,
+    sizes: Array,
 ) -> None:
     """Sum each student's influences on each stratum and derived estimate, and add up their products."""
     rows, student, unit, span_of, fold_of, correct, p = members
@@ -99,9 +111,9 @@ def _add_influences(
     n_strata, n_models, _ = value.shape
     all_folds = counts.shape[1] - 1
     # The student's influences: on the ranges of one unit, and then on each derived estimate.
-    influence = np.zeros((n_ranges + students.size - n_strata, n_models, N_METRICS))
-    # For a range, the student's responses in it, and the pairs that they are in.
-    responses, pairs = np.zeros(n_ranges), np.zeros((n_ranges, 2))
+    influence = np.zeros((n_ranges + slot_of.size - n_strata, n_models, N_METRICS))
+    # The student's responses in each of those; and for a range, the pairs that they are in.
+    responses, pairs = np.zeros(len(influence)), np.zeros((n_ranges, 2))
     is_open, open_derived, n_open = np.zeros(len(influence), np.bool_), np.empty(len(influence), np.int64), 0
     for t, row in enumerate(rows):
         span, fold, y, first_stratum = span_of[row], fold_of[row], int(correct[row]), unit[row] * n_ranges
@@ -140,24 +152,32 @@ def _add_influences(
                         )
                         influence[r, m, q] = (influence[r, m, q] - value[s, m, q] * n) * scale[s, q]
                     influence[r, m, RMSE] = influence[r, m, BRIER] / max(2 * value[s, m, RMSE], EPSILON)
-                responses[r] = pairs[r, POOLED] = pairs[r, IN_FOLD] = 0
+                pairs[r, POOLED] = pairs[r, IN_FOLD] = 0
                 for e in range(first_entry[s], first_entry[s + 1]):
                     own = n_ranges + derived[e]
                     if not is_open[own]:
                         is_open[own], open_derived[n_open] = True, own
                         n_open += 1
+                    responses[own] += responses[r]
                     for m in range(n_models):
                         for q in range(N_METRICS):
                             influence[own, m, q] += weights[e, q] * influence[r, m, q]
-                students[s] += 1
+                _count(responses, r, sizes, s)
                 _close(influence, r, products, slot_of[s])
         if student_ends:
             for i in range(n_open):
                 own = open_derived[i]
                 is_open[own] = False
-                students[n_strata + own - n_ranges] += 1
+                _count(responses, own, sizes, n_strata + own - n_ranges)
                 _close(influence, own, products, slot_of[n_strata + own - n_ranges])
             n_open = 0
+
+
+@inlined
+def _count(responses: Array, own: int, sizes: Array, estimate: int) -> None:
+    sizes[CLUSTERS, estimate] += 1
+    sizes[SQUARES, estimate] += responses[own] ** 2
+    responses[own] = 0
 
 
 @inlined

@@ -31,7 +31,9 @@ class LinedUp:
     """Each student's rows together and in order. The last axis of every array is the row."""
 
     student: Index  # Numbered from 0. One who is in both runs of a comparison has one number.
+    cluster: Index  # Numbered from 0, each with its students together. Unless the plan `is_clustered`, the student.
     starts_response: Array
+    stays: Array  # Whether the student is a stayer on the row's skill.
     # (kind, row): its skill, its whole system, then its cold starts and groups, by their numbers among the units.
     units: NDArray[np.int32]
     opportunity: NDArray[np.int32]
@@ -51,7 +53,8 @@ class LinedUp:
 
     def take(self, rows: Index) -> LinedUp:
         taken = LinedUp(*(getattr(self, field.name).take(rows, axis=-1) for field in fields(self)))
-        return replace(taken, student=np.cumsum(run_starts(taken.student)) - 1)
+        student, cluster = (np.cumsum(run_starts(own)) - 1 for own in (taken.student, taken.cluster))
+        return replace(taken, student=student, cluster=cluster)
 
     def with_every_model(self) -> LinedUp:
         """Without the responses that any model has no prediction for."""
@@ -65,20 +68,33 @@ class LinedUp:
         """A response with several skills has the mean of their predictions, at the lowest of their opportunities.
 
         It is in a cold start only if all its rows are, so it is on an unseen skill only if it has no other.
+        Likewise it is a stayer's only if they stay on all its skills.
         """
         if self.starts_response.all():
             return self
         starts = np.flatnonzero(self.starts_response)
         mean = np.add.reduceat(self.p, starts, axis=1) / np.diff(starts, append=self.student.size)
-        opportunity, units = (np.minimum.reduceat(own, starts, axis=-1) for own in (self.opportunity, self.units))
-        return replace(self.take(starts), p=mean, opportunity=opportunity, units=units)
+        lowest = {name: getattr(self, name) for name in ("opportunity", "units", "stays")}
+        lowest = {name: np.minimum.reduceat(own, starts, axis=-1) for name, own in lowest.items()}
+        return replace(self.take(starts), p=mean, **lowest)
+
+
+@kernel
+def stays_until(student: Index, skill: NDArray[np.int32], opportunity: NDArray[np.int32], last: int) -> Array:
+    """For rows in order: whether the student goes on to reach that opportunity of the row's skill."""
+    stays, reached_by = np.empty(student.size, np.uint8), np.full(skill.max() + 1, -1)
+    for row in range(student.size - 1, -1, -1):
+        if opportunity[row] >= last:
+            reached_by[skill[row]] = student[row]
+        stays[row] = reached_by[skill[row]] == student[row]
+    return stays
 
 
 class Members(NamedTuple):
     """The rows that are in a unit of one kind, as the kernels take them. The other arrays are those of `LinedUp`."""
 
-    rows: Index  # Each student's, grouped by unit.
-    student: Array
+    rows: Index  # Each cluster's, grouped by unit.
+    cluster: Array
     unit: Array
     span: Array
     fold: Array
@@ -88,12 +104,13 @@ class Members(NamedTuple):
 
 def members_of(of_skills: LinedUp, of_responses: LinedUp, spans: Spans) -> Iterator[Members]:
     """For each kind of unit. A skill has a row for each of its responses, and any other unit has each response once."""
-    for rows, kinds in ((of_skills, of_skills.units[:1]), (of_responses, of_responses.units[1:])):
+    kinds = [(of_skills, of_skills.units[0], True), (of_responses, of_responses.units[1], True)]
+    kinds += [(of_responses, unit, False) for unit in of_responses.units[2:]]
+    for rows, unit, with_stayers in kinds:
         span = spans.of_rows(rows.opportunity)
-        for unit in kinds:
-            yield Members(
-                grouped_by_unit(rows.student, unit), rows.student, unit, span, rows.fold, rows.correct, rows.p
-            )
+        if with_stayers:
+            span += rows.stays * np.uint8(spans.to_stayers)
+        yield Members(grouped_by_unit(rows.cluster, unit), rows.cluster, unit, span, rows.fold, rows.correct, rows.p)
 
 
 @kernel
@@ -142,11 +159,15 @@ def matching_blocks(engine: Engine, predictions: Predictions, plan: EvaluationPl
             raise RunFolderError(MISMATCH)
         starts = run_starts(*(np.asarray(rows[name].combine_chunks().indices) for name in ("system", "student")))
         states = [np.asarray(table["p_mastered"]) for table in tables if "p_mastered" in table.column_names]
+        student, opportunity = np.cumsum(starts) - 1, np.array(rows["opportunity"], np.int32)
+        units = np.stack(plan.unit_numbers(rows, 0, pd.Index(unit_keys)))
         return LinedUp(
-            student=np.cumsum(starts) - 1,
+            student=student,
+            cluster=student,
+            stays=stays_until(student, units[0], opportunity, plan.stay_until or 1),
             starts_response=starts | run_starts(np.asarray(rows["position"])),
-            units=np.stack(plan.unit_numbers(rows, 0, pd.Index(unit_keys))),
-            opportunity=np.array(rows["opportunity"], np.int32),
+            units=units,
+            opportunity=opportunity,
             fold=np.array(rows["fold"], np.uint8),
             correct=np.array(rows["correct"], np.uint8),
             p=np.stack([np.asarray(table["p"]) for table in tables]),

@@ -28,7 +28,7 @@ def place_rows(
     counts      : out (bucket, range, fold, answer)
     sums        : out (bucket, range, metric): twice the concordant pairs for AUCs, and the sum for means
     """
-    _, n_ranges_of, ranges_of, is_inside, n_ranges = spans
+    _, n_ranges_of, ranges_of, is_inside, n_ranges, _ = spans
     width, all_folds = is_inside.shape[1], counts.shape[2] - 1
     so_far = np.empty((2 * counts.shape[2], width), np.uint32)  # (2 * fold + answer, range): twice the rows.
     terms_by_span, concordant = np.empty((n_ranges_of.size, len(MEANS))), np.empty((n_ranges, 2), np.int64)

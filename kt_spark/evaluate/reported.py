@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from kt_core.metrics import METRICS
+from kt_core.schemas import DEGREES
 from kt_spark.evaluate import intervals
 from kt_spark.evaluate.estimates import Estimates
 from kt_spark.evaluate.units import GROUP, OVERALL, SKILL, UNIT
@@ -27,13 +28,14 @@ _ROWS_PER_PART = 2_000_000
 class Reported:
     """Collects derived estimates for `estimate`, and remembers the rows of its result that each set has."""
 
-    def __init__(self, units: pd.DataFrame, ranges: Sequence[str]) -> None:
-        self._n_strata = len(units) * len(ranges)
+    def __init__(self, units: pd.DataFrame, ranges: Sequence[str], with_stayers: bool = False) -> None:
         self._members: list[pd.DataFrame] = []
         self._n_derived = 0
-        self.strata = units[UNIT]
-        self.strata = self.strata.merge(pd.DataFrame({"opportunities": ranges}), how="cross")
-        self.strata["stratum"] = self.strata["partner"] = self.strata["row"] = np.arange(self._n_strata)
+        strata = units[UNIT].merge(pd.DataFrame({"opportunities": [*ranges] * (1 + with_stayers)}), how="cross")
+        self._n_strata = len(strata)
+        strata["stratum"] = strata["partner"] = strata["row"] = np.arange(self._n_strata)
+        is_of_stayers = with_stayers & (strata["row"] // len(ranges) % 2 == 1)
+        self.strata, self.strata_of_stayers = strata[~is_of_stayers], strata[is_of_stayers]
 
     def add(self, members: pd.DataFrame, by: list[str]) -> pd.DataFrame:
         """One estimate for each value of `by` among these strata, which have a `sign`: its labels and `row`."""
@@ -120,6 +122,7 @@ def _tabulated(
     reasons = {
         intervals.UNDEFINED: np.isnan(value),
         intervals.FEW_STUDENTS: estimates.few_students[rows, None],
+        intervals.FEW_CLUSTERS: estimates.few_clusters[rows, None],
         intervals.FEW_OF_ONE_ANSWER: estimates.few_of_one_answer[rows, None],
         intervals.SMALL_SKILLS: estimates.rests_on_small_strata[rows],
     }
@@ -127,13 +130,11 @@ def _tabulated(
     # A gate on an error still needs its standard error when every answer is suddenly wrong.
     without_se = reasons | {intervals.FEW_OF_ONE_ANSWER: reasons[intervals.FEW_OF_ONE_ANSWER] & is_share}
     se[reduce(np.logical_or, without_se.values())] = np.nan
-    is_plain = not (between_models or is_contrast)
-    low, high = intervals.interval(
-        value, np.where(note < 0, se, np.nan), estimates.students[rows, None], is_share & is_plain
-    )
-    if is_plain:
-        low = np.maximum(low, [metric.lowest for metric in METRICS.values()])
-        high = np.minimum(high, [metric.highest for metric in METRICS.values()])
+    usable_se, degrees = np.where(note < 0, se, np.nan), estimates.degrees[rows, None]
+    if between_models or is_contrast:
+        low, high = intervals.interval(value, usable_se, degrees)
+    else:
+        low, high = intervals.interval_of_metric(value, usable_se, degrees, np.arange(len(METRICS)))
 
     subject, row, metric = np.indices(value.shape, dtype=np.int32).reshape(3, -1)
     names = {"model": [m for m, _ in subjects]} | ({"baseline": [b for _, b in subjects]} if between_models else {})
@@ -151,5 +152,6 @@ def _tabulated(
             "responses": estimates.responses[rows][row],
             "students": estimates.students[rows][row],
             "note": pd.Categorical.from_codes(note.ravel(), list(reasons)),
+            DEGREES: estimates.degrees[rows][row],
         }
     )

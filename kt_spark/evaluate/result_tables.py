@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from kt_core.settings import Evaluation
 from kt_spark.engine.distributed import Engine
 from kt_spark.evaluate import summaries
-from kt_spark.evaluate.claims import equivalence, held_to_pooled_auc
+from kt_spark.evaluate.across_systems import across_systems
+from kt_spark.evaluate.claims import equivalence, held_to_pooled_auc, tested_differences, tested_gaps
 from kt_spark.evaluate.estimates import Estimates
 from kt_spark.evaluate.estimator import MIN_GROUP_STUDENTS, Estimator
+from kt_spark.evaluate.repeats import mean_over_repeats
 from kt_spark.evaluate.reported import Reported, group_gaps, scopes, tabulate, top_skills
 from kt_spark.evaluate.units import COLD_START, GROUP, OVERALL, EvaluationPlan, Predictions
 
 # Each table comes in parts, which are made only as they are asked for.
 Tables = dict[str, Iterable[pd.DataFrame]]
+# The rows of `differences` that are not of single skills. They are few enough to hold whole, and are not stored apart.
+_LEADS = "leads"
 
 
 def evaluate(
@@ -30,55 +35,98 @@ def evaluate(
     with_state: Sequence[str] = (),
     with_unknown_folds: Sequence[str] = (),
     bucket_rows: int | None = None,
+    is_clustered: bool = False,
+    other_repeats: Sequence[Callable[[str], pa.Table]] = (),
 ) -> tuple[Tables, dict[str, Any]]:
     """The tables by name, and facts for the manifest.
 
     `with_state` lists the models that give P(mastered), and `with_unknown_folds` those whose predictions were made
-    elsewhere, on folds that need not be the run's.
+    elsewhere, on folds that need not be the run's. Each of `other_repeats` gives that repeat's table of a name.
     """
-    plan = EvaluationPlan(models, groups, settings.new_student_responses, with_state)
+    stay_until = settings.last_opportunity
+    plan = EvaluationPlan(models, groups, settings.new_student_responses, with_state, stay_until, is_clustered)
     estimator = Estimator(engine, [predictions], plan, bucket_rows)
-    units, with_small_groups = estimator.units, estimator.survey.units
-    reported = Reported(units, settings.ranges())
-    top = top_skills(units, settings.top_skills)
-    scoped = scopes(reported.strata, top)
-    by_scope = reported.add_scopes(scoped)
-    summary = scoped[scoped["scope"] != "skill"]
-    early = summary[summary["opportunities"] == settings.early]
-    late = summary[summary["opportunities"] == settings.late].assign(sign=-1)
-    lead_change = reported.add(pd.concat([early, late]), ["system", "scope"])
-    lead_change = lead_change.assign(early=settings.early, late=settings.late)
-    gaps = group_gaps(reported.strata, with_small_groups)
-    gaps = reported.add(gaps, ["system", "kind", "group", "versus", "opportunities"])
-
-    systems = units.index[units["kind"] == OVERALL].to_numpy()
-    summarise = partial(summaries.summarise, plan=plan, systems=systems, settings=settings)
-    estimates, sums = estimator.estimate(settings.ranges(), reported.members(), summarise)
-    cold = reported.strata[reported.strata["kind"] == COLD_START].rename(columns={"name": "cold_start"})
-    cold = cold[["system", "cold_start", "opportunities", "row"]]
-
-    def between_models(labels: pd.DataFrame) -> Iterator[pd.DataFrame]:
-        parts = tabulate(estimates, labels, models, between_models=True)
-        return (held_to_pooled_auc(part, with_unknown_folds) for part in parts)
-
-    small = summaries.conclude(sums, units, systems)
-    leads = pd.concat(between_models(by_scope[by_scope["scope"] != "skill"]), ignore_index=True)
-    small["equivalence"] = equivalence(leads, small["attrition"], top, settings.equivalence_margin)
-    tables: Tables = {
-        "metrics": tabulate(estimates, by_scope, models),
-        "differences": between_models(by_scope),
-        "lead_changes": between_models(lead_change),
-        "cold_starts": tabulate(estimates, cold, models),
-        "cold_start_differences": between_models(cold),
-        **{name: [table] for name, table in small.items()},
-    }
-    group_tables, withheld = _group_tables(estimates, reported.strata, gaps, with_small_groups, models)
+    top = top_skills(estimator.units, settings.top_skills)
+    tables, withheld = _estimated(estimator, plan, top, settings)
+    if other_repeats:
+        tables = {name: _over_repeats(name, parts, other_repeats) for name, parts in tables.items()}
     facts = {
         "predictions": estimator.survey.n_predictions,
         "top_skills": top.groupby("system")["name"].agg(list).to_dict(),
         "groups_withheld": withheld,
     }
-    return tables | group_tables, facts
+    return _with_claims(tables, top, settings, with_unknown_folds), facts
+
+
+def _estimated(
+    estimator: Estimator, plan: EvaluationPlan, top: pd.DataFrame, settings: Evaluation
+) -> tuple[Tables, dict[str, int]]:
+    """The tables of one cross-validation, and how many groups of each column were withheld."""
+    units, with_small_groups, models = estimator.units, estimator.survey.units, plan.models
+    reported = Reported(units, settings.ranges(), with_stayers=True)
+    by_scope, lead_change = _add_scopes(reported, scopes(reported.strata, top), settings)
+    stayers, stayer_lead_change = _add_scopes(reported, scopes(reported.strata_of_stayers, top), settings)
+    gaps = group_gaps(reported.strata, with_small_groups)
+    gaps = reported.add(gaps, ["system", "kind", "group", "versus", "opportunities"])
+    cold = reported.strata[reported.strata["kind"] == COLD_START].rename(columns={"name": "cold_start"})
+    cold = cold[["system", "cold_start", "opportunities", "row"]]
+
+    systems = units.index[units["kind"] == OVERALL].to_numpy()
+    summarise = partial(summaries.summarise, plan=plan, systems=systems, settings=settings)
+    estimates, sums = estimator.estimate(settings.ranges(), reported.members(), summarise)
+    of_models = {"metrics": by_scope, "stayers": stayers, "cold_starts": cold}
+    of_pairs = {
+        "differences": by_scope,
+        _LEADS: by_scope[by_scope["scope"] != "skill"],
+        "lead_changes": lead_change,
+        "stayer_differences": stayers[stayers["scope"] != "skill"],
+        "stayer_lead_changes": stayer_lead_change,
+        "cold_start_differences": cold,
+    }
+    group_tables, withheld = _group_tables(estimates, reported.strata, gaps, with_small_groups, models)
+    return {
+        **{name: tabulate(estimates, labels, models) for name, labels in of_models.items()},
+        **{name: tabulate(estimates, labels, models, between_models=True) for name, labels in of_pairs.items()},
+        **{name: [table] for name, table in summaries.conclude(sums, units, systems).items()},
+        **group_tables,
+    }, withheld
+
+
+def _add_scopes(reported: Reported, scoped: pd.DataFrame, settings: Evaluation) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The labels of each scope's estimates, and of its early estimate less its late one."""
+    summary = scoped[scoped["scope"] != "skill"]
+    early = summary[summary["opportunities"] == settings.early]
+    late = summary[summary["opportunities"] == settings.late].assign(sign=-1)
+    by_scope, change = reported.add_scopes(scoped), reported.add(pd.concat([early, late]), ["system", "scope"])
+    return by_scope, change.assign(early=settings.early, late=settings.late)
+
+
+def _over_repeats(
+    name: str, parts: Iterable[pd.DataFrame], others: Sequence[Callable[[str], pa.Table]]
+) -> Iterator[pd.DataFrame]:
+    stored_as = "differences" if name == _LEADS else name
+    tables = [read(stored_as).to_pandas() for read in others]
+    if name == _LEADS:
+        tables = [table[table["scope"] != "skill"] for table in tables]
+    yield mean_over_repeats(stored_as, [pd.concat(parts), *tables])
+
+
+def _with_claims(tables: Tables, top: pd.DataFrame, settings: Evaluation, with_unknown_folds: Sequence[str]) -> Tables:
+    widened = partial(held_to_pooled_auc, with_unknown_folds=with_unknown_folds)
+    for name in (_LEADS, "lead_changes", "stayer_differences", "stayer_lead_changes", "cold_start_differences"):
+        tables[name] = map(widened, tables[name])
+    leads, changes, attrition = (pd.concat(tables.pop(name)) for name in (_LEADS, "lead_changes", "attrition"))
+    tables |= {
+        "differences": (tested_differences(part, with_unknown_folds) for part in tables["differences"]),
+        "lead_changes": [changes],
+        "attrition": [attrition],
+        "equivalence": [equivalence(leads.reset_index(drop=True), attrition, top, settings.equivalence_margin)],
+    }
+    if "group_gaps" in tables:
+        tables["group_gaps"] = map(tested_gaps, tables["group_gaps"])
+    if top["system"].nunique() > 1:
+        tables["across_systems"] = [across_systems(changes)]
+    return tables
 
 
 def _group_tables(

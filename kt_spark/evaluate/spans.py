@@ -1,4 +1,8 @@
-"""Spans: sets of opportunities that lie in just the same ranges. With ranges 1, 1-2 and all they are 1, 2 and 3+."""
+"""Spans: sets of opportunities that lie in just the same ranges. With ranges 1, 1-2 and all they are 1, 2 and 3+.
+
+A stayer is a student who reaches the last listed opportunity of a skill. Their figures come from the same ranking as
+everyone's: each range has a twin that holds only stayers, and each span a twin that lies in both kinds of range.
+"""
 
 from __future__ import annotations
 
@@ -22,18 +26,24 @@ class Spans(NamedTuple):
     ranges_of: NDArray[np.uint8]  # (span, k): those ranges.
     is_inside: NDArray[np.uint32]  # (span, range), with spare ranges up to a whole number of vectors.
     n_ranges: int
+    to_stayers: int  # What to add to a span, or 0 if there are no twins.
 
     @classmethod
-    def of(cls, ranges: Sequence[str]) -> Spans:
+    def of(cls, ranges: Sequence[str], with_stayers: bool = False) -> Spans:
         low, high = np.array([parse_range(label) for label in ranges]).T
         opportunities = np.arange(max(low.max(), high[high < np.inf].max(initial=0)) + 2)[:, None]
         is_inside, span = np.unique((low <= opportunities) & (opportunities <= high), axis=0, return_inverse=True)
+        to_stayers = len(is_inside) * with_stayers
+        if with_stayers:
+            is_inside = np.block([[is_inside, np.zeros_like(is_inside)], [is_inside, is_inside]])
+        n_ranges = is_inside.shape[1]
         return cls(
             of_opportunity=span.ravel().astype(np.uint8),
             n_ranges_of=is_inside.sum(axis=1, dtype=np.uint8),
             ranges_of=np.argsort(~is_inside, axis=1, kind="stable").astype(np.uint8, order="C"),
-            is_inside=np.pad(is_inside, [(0, 0), (0, -len(ranges) % LANES)]).astype(np.uint32, order="C"),
-            n_ranges=len(ranges),
+            is_inside=np.pad(is_inside, [(0, 0), (0, -n_ranges % LANES)]).astype(np.uint32, order="C"),
+            n_ranges=n_ranges,
+            to_stayers=to_stayers,
         )
 
     def of_rows(self, opportunity: NDArray[Any]) -> NDArray[np.uint8]:

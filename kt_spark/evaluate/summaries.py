@@ -20,6 +20,7 @@ from kt_core.grouping import run_starts
 from kt_core.jit.kernel import kernel
 from kt_core.keys import pair_key
 from kt_core.ranges import parse_range, single_opportunities
+from kt_core.schemas import DEGREES
 from kt_core.settings import Evaluation
 from kt_spark.evaluate import intervals
 from kt_spark.evaluate.line_up import LinedUp, grouped_by_unit
@@ -39,7 +40,7 @@ class Ratio(NamedTuple):
 
 
 _BINS = 10
-_SUMS = ["students", "top", "bottom", "top_squared", "top_by_bottom", "bottom_squared", "extra"]
+_SUMS = ["students", "clusters", "top", "bottom", "top_squared", "top_by_bottom", "bottom_squared", "extra"]
 _LABELS = {
     "calibration": ["model", "opportunities", "bin"],
     "gap_shares": ["model", "baseline", "opportunities"],
@@ -64,7 +65,9 @@ def summarise(
     of_skills: LinedUp, of_responses: LinedUp, plan: EvaluationPlan, systems: Array, settings: Evaluation
 ) -> Sums:
     """One block's share of each table. `systems` has the number of each system's unit."""
-    system = np.searchsorted(systems, of_responses.system[run_starts(of_responses.student)])
+    starts = np.flatnonzero(run_starts(of_responses.student))
+    first_students = np.flatnonzero(run_starts(of_responses.cluster[starts]))
+    system = np.searchsorted(systems, of_responses.system[starts[first_students]])
     ratios = {
         "calibration": _calibration(of_responses, plan.models, settings),
         "gap_shares": _gap_shares(of_responses, plan.models, settings),
@@ -74,9 +77,13 @@ def summarise(
     sums = {}
     for name, found in ratios.items():
         by_ratio = []
-        for label, top, bottom, extra in found:
+        for label, *by_student in found:
             labels[name].append(label)
-            terms = (bottom != 0, top, bottom, top * top, top * bottom, bottom * bottom, extra)
+            columns = [(by_student[1] != 0).astype(np.float64), *by_student]
+            if plan.is_clustered:
+                columns = [np.add.reduceat(column, first_students) for column in columns]
+            students, top, bottom, extra = columns
+            terms = (students, students > 0, top, bottom, top * top, top * bottom, bottom * bottom, extra)
             by_ratio.append([np.bincount(system, term, systems.size) for term in terms])
         sums[name] = np.reshape(by_ratio, (-1, len(_SUMS), systems.size)).transpose(2, 0, 1)
     cell, keys = pd.factorize(pair_key(of_skills.skill, of_skills.opportunity), sort=True)
@@ -188,7 +195,7 @@ def conclude(sums: Sums, units: pd.DataFrame, systems: Array) -> Tables:
         table = labels.join(pd.DataFrame(sums.ratios[name].reshape(-1, len(_SUMS)), columns=_SUMS))
         return _with_intervals(table, name)
 
-    interval = ["value", "low", "high"]
+    interval = ["value", "low", "high", "se", DEGREES]
     skill, opportunity = np.divmod(sums.attrition.index.to_numpy(), 1 << 32)
     attrition = units.loc[skill, ["system", "name"]].rename(columns={"name": "skill"}).reset_index(drop=True)
     attrition = attrition.assign(opportunity=opportunity).join(sums.attrition.reset_index(drop=True))
@@ -211,21 +218,29 @@ def conclude(sums: Sums, units: pd.DataFrame, systems: Array) -> Tables:
 
 def _with_intervals(table: pd.DataFrame, name: str) -> pd.DataFrame:
     table = table.astype(dict.fromkeys(_SUMS, float)).astype({"students": int})
-    ratio, n = table["top"] / table["bottom"].where(table["bottom"] != 0), table["students"]
+    ratio, n = table["top"] / table["bottom"].where(table["bottom"] != 0), table["clusters"]
     spread = (table["top_squared"] - 2 * ratio * table["top_by_bottom"] + ratio**2 * table["bottom_squared"]).clip(
         lower=0
     )
-    se = (np.sqrt(spread * n / (n - 1).clip(lower=1)) / table["bottom"].abs()).where(n >= intervals.MIN_STUDENTS)
-    is_share = ~table["metric"].str.startswith("practice").to_numpy() if name == "mastery" else name == "calibration"
-    low, high = intervals.interval(ratio.to_numpy(), se.to_numpy(), n.to_numpy(), is_share)
-    return table.assign(value=ratio, low=low, high=high)
+    se = (np.sqrt(spread * n / (n - 1).clip(lower=1)) / table["bottom"].abs()).where(_are_enough(table))
+    low, high = intervals.interval(ratio.to_numpy(), se.to_numpy(), n.to_numpy() - 1, is_share(table, name))
+    return table.assign(value=ratio, low=low, high=high, se=se, **{DEGREES: n - 1})
+
+
+def _are_enough(table: pd.DataFrame) -> pd.Series:
+    return (table["students"] >= intervals.MIN_STUDENTS) & (table["clusters"] >= intervals.MIN_CLUSTERS)
+
+
+def is_share(table: pd.DataFrame, name: str) -> Array | bool:
+    """For the rows of any table but those of a model's metrics."""
+    return ~table["metric"].str.startswith("practice").to_numpy(bool) if name == "mastery" else name == "calibration"
 
 
 def _clear_gaps(table: pd.DataFrame) -> pd.DataFrame:
     """A share of a total that may be zero means nothing, so it is null unless the gap itself is clear."""
-    variance = table["bottom_squared"] - table["bottom"] ** 2 / table["students"].clip(lower=1)
-    is_clear = (table["bottom"] ** 2 > 1.96**2 * variance) & (table["students"] >= intervals.MIN_STUDENTS)
-    table.loc[~is_clear, ["value", "low", "high"]] = np.nan
+    variance = table["bottom_squared"] - table["bottom"] ** 2 / table["clusters"].clip(lower=1)
+    is_clear = (table["bottom"] ** 2 > 1.96**2 * variance) & _are_enough(table)
+    table.loc[~is_clear, ["value", "low", "high", "se"]] = np.nan
     everywhere = table.groupby(["system", "model", "baseline"])["extra"].transform("sum")
     shares = {"share_of_responses": table["extra"] / everywhere, "brier_gap": table["bottom"] / everywhere}
     return table.assign(**shares, responses=table["extra"].astype(int)).query("responses > 0")

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from kt_core.column_names import CLUSTER
 from kt_core.grouping import group_ids, is_first
 from kt_core.hashing import Hashes, combine, hash_text
 from kt_core.manifest import Manifest, StoredFile
@@ -73,6 +74,8 @@ class EvaluationPlan:
     # None leaves out the other kinds of cold start.
     new_student_responses: int | None = None
     with_state: Sequence[str] = ()  # The models whose P(mastered) is wanted.
+    stay_until: int | None = None  # The opportunity that a stayer reaches. None leaves stayers out.
+    is_clustered: bool = False  # Whether intervals take whole schools or classes as independent, in place of students.
 
     @property
     def n_other_kinds(self) -> int:
@@ -83,7 +86,7 @@ class EvaluationPlan:
     def columns(self, *more: str) -> list[str]:
         """Those that say which units a row is in, and these."""
         of_units = ["system", "student", "skill", "position", "item_seen", "skill_seen", "fallback", *self.groups]
-        return list(dict.fromkeys([*of_units, *more]))
+        return list(dict.fromkeys([*of_units, *[CLUSTER] * self.is_clustered, *more]))
 
     def read(self, source: SideFile, *more: str) -> Iterator[pa.Table]:
         """The rows of these models, a row group at a time, with `model` as an index."""

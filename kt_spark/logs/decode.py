@@ -30,11 +30,12 @@ from kt_spark.logs.values.dates import Clock
 from kt_spark.logs.values.ids import canonical_ids, loose_form
 from kt_spark.logs.values.skills import USUAL_SEPARATOR
 from kt_spark.logs.values.times import TIME_COLUMNS, no_times, parse_times
+from kt_spark.study import CLUSTER_ROLE
 
 MAX_FIELD_BYTES = 32_768
 _ROWS_PER_BATCH = 200_000
 # The roles that hold ids, to which the settings `ids` and `missing_values` apply. Skills wait until they are split.
-_ID_ROLES = ("student", "item", "response", "statement", "context_statement", "parents")
+_ID_ROLES = ("student", CLUSTER_ROLE, "item", "response", "statement", "context_statement", "parents")
 # Other names, which only get one spelling each. A group may well be called NA.
 _NAME_ROLES = ("system", "fold", "group", "subject", "parent", "step")
 _LIST_ROLES = ("skill", "parents")

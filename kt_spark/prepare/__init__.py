@@ -13,4 +13,5 @@
 
 Each task also gathers `evidence/` about the log, and takes a `census` of its responses, students and items. From all
 of that the driver makes its `decisions`, works out the `folds`, and raises any `objections` before step 6.
+A split by a column first finds its `clusters`. Each further repeat starts from stored responses, with `other_folds`.
 """

@@ -10,11 +10,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kt_core.grouping import group_ids, is_first
+from kt_core.grouping import Mask, group_ids, is_first
 from kt_core.hashing import hash_text
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY, STUDENTS
 from kt_core.training_sample import key_of
-from kt_spark.arrays import plain
+from kt_spark.arrays import mask, plain
 from kt_spark.logs.values.ids import loose_form
 
 CENSUS_CELL = ["system", "skill", "fold", "opportunity"]
@@ -34,14 +34,22 @@ def items_of(responses: pa.Table) -> pa.Table:
     return plain(responses.group_by(["system", "item"], use_threads=False).aggregate([])).drop_null()
 
 
-def census_of(responses: pa.Table) -> pd.DataFrame:
-    """Responses, right answers and scored rows, by system, skill, fold and opportunity."""
+def is_trainable(responses: pa.Table, trains_before: int | None) -> Mask:
+    """A response with no time may be from after the date, so it is not trained on."""
+    if trains_before is None:
+        return np.ones(len(responses), np.bool_)
+    return mask(pc.less(responses["timestamp"].cast(pa.int64()), trains_before))
+
+
+def census_of(responses: pa.Table, trains_before: int | None = None) -> pd.DataFrame:
+    """Responses, and those that are right, scored and trainable; by system, skill, fold and opportunity."""
     capped = np.minimum(responses["opportunity"], LAST_FALLBACK_OPPORTUNITY + 1)
     cells = responses.select(["system", "skill", "fold", "correct", "scored"]).append_column("opportunity", [capped])
-    sums = [("correct", "count"), ("correct", "sum"), ("scored", "sum")]
+    cells = cells.append_column("trainable", [is_trainable(responses, trains_before)])
+    sums = [("correct", "count"), ("correct", "sum"), ("scored", "sum"), ("trainable", "sum")]
     counts = plain(cells.group_by(CENSUS_CELL, use_threads=False).aggregate(sums)).to_pandas()
-    counts = counts.rename(columns={"correct_count": "responses", "correct_sum": "rights", "scored_sum": "scored"})
-    return counts.astype({"scored": np.int64})
+    counts.columns = [*CENSUS_CELL, "responses", "rights", "scored", "trainable"]
+    return counts.astype({"scored": np.int64, "trainable": np.int64})
 
 
 def summed_census(parts: list[pd.DataFrame]) -> pd.DataFrame:

@@ -28,8 +28,9 @@ from kt_spark.logs.values.skills import skills_in
 from kt_spark.logs.values.times import is_calendar_time
 from kt_spark.prepare.evidence.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, INACTIVE
 from kt_spark.prepare.evidence.tally import Tally, by_system
+from kt_spark.prepare.folds import hashed_folds
 from kt_spark.prepare.rows import Rows
-from kt_spark.study import Study
+from kt_spark.study import CLUSTER_ROLE, Study
 
 _BLANK_TIMES = (*BLANK_WORDS, "nat", "0", "0.0", "0000-00-00", "0000-00-00 00:00:00")
 _PLACEMENT_SEED = 1 << 33  # No fold has this seed, so a block holds students of every fold.
@@ -181,11 +182,10 @@ class RowRules:
         return pa.ListArray.from_arrays(lists.offsets, _respelled(names, self.study.spellings.get("skill")))
 
     def _fold(self, log: Columns) -> pa.Array:
-        """As text, because a log's own labels can be anything. The system is left out of the hash, so that a
-        system has the same folds alone as beside others."""
+        """As text, because a log's own labels can be anything."""
         if "fold" in log:
             return log["fold"]
-        folds = hash_text(log.get("fold_key", log["student"]), self.study.seed) % np.uint64(self.study.folds)
+        folds = hashed_folds(log.get("fold_key", log["student"]), self.study.seed, self.study.folds)
         return pa.array(map(str, range(self.study.folds))).take(folds)
 
     def _problems(self, log: Columns, scores: Scores) -> list[pa.Array]:
@@ -207,6 +207,8 @@ class RowRules:
         log = log | {"system": log["given_system"]}
         for role in {"system", "fold"} & columns.keys():
             check(role, mask(log[role].is_null()), f"the {role}", "Fill it in.")
+        if CLUSTER_ROLE in columns:
+            check(CLUSTER_ROLE, mask(log[CLUSTER_ROLE].is_null()), "a value to split by", "Fill it in.")
         if reading.blank_outcomes == "error":
             check("correct", no_outcome, "0 or 1", "Fill it in, or set blank_outcomes to drop or wrong.")
         remedy = "Correct it, or say what the log's values mean, as in --set outcomes.right=2 --set outcomes.wrong=1."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kt_core.hashing import Hashes
+from kt_spark.prepare.clusters import Clusters
 from kt_spark.prepare.evidence.clues import FileOrder
 from kt_spark.prepare.evidence.tally import Tally
 
@@ -16,6 +17,7 @@ class Decisions:
     sorted_by_time: frozenset[str] = frozenset()
     # If any times are blank: hashes of the students who have rows from `until` on.
     late_students: Hashes | None = None
+    clusters: Clusters | None = None
     retries_dropped: frozenset[str] = frozenset()
     # The patterns, by `find_copies.KEY`, whose answers are dropped as copies.
     copies: frozenset[tuple[str, ...]] = frozenset()

@@ -9,7 +9,8 @@ the front until the budget is spent. Each student has a number between 0 and 1, 
 2. Those who are needed for every skill to have about STUDENTS_PER_SKILL students, or all that it has.
 3. The rest, by their numbers.
 
-Nothing about a fold's own students plays a part in its queue.
+Nothing about a fold's own students plays a part in its queue. A sample of a given number of students is instead a
+simple random one. Each fold draws its own, so that the folds together average over the luck of the draw.
 """
 
 from __future__ import annotations
@@ -24,12 +25,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kt_core.grouping import Index, group_ids, is_first
-from kt_core.hashing import hash_text
+from kt_core.hashing import Hashes, combine, hash_text
 from kt_core.manifest import SystemFacts
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
 from kt_core.training_sample import TrainingSample, key_of, united
 from kt_spark.arrays import index_of
 from kt_spark.engine.distributed import Distributed
+from kt_spark.prepare.census import is_trainable
 
 STUDENTS_PER_SKILL = 100
 _NOT_A_FOLD_SEED, _HOLD_OUT_SEED = 1 << 32, 1 << 35
@@ -66,6 +68,9 @@ class Sampler:
     # (system, fold): the last place in the queue that is taken.
     last_place: Index
     hold_out: HoldOut | None = None
+    trains_before: int | None = None
+    # (system, fold): for a sample of so many students, the highest `size_draws` that is taken.
+    last_draw: Hashes | None = None
 
     @property
     def takes_everyone(self) -> bool:
@@ -77,7 +82,11 @@ class Sampler:
 
     def trains_folds(self, responses: pa.Table) -> Index:
         """For each row, as bits, the folds whose samples hold it."""
-        folds = self._folds_of_students(responses)
+        folds = self._folds_of_students(responses) * is_trainable(responses, self.trains_before)
+        if self.last_draw is not None:
+            system = self.system_of(responses)
+            for fold, draw in enumerate(self.size_draws(responses)):
+                folds &= ~((draw > self.last_draw[system, fold]).astype(np.int64) << fold)
         return folds if self.hold_out is None else folds & ~self.hold_out.folds(responses, self.seed, self.n_folds)
 
     def _folds_of_students(self, responses: pa.Table) -> Index:
@@ -88,6 +97,11 @@ class Sampler:
         for fold, queued, place in self.queues(students):
             folds[queued] |= (place <= self.last_place[students.system[queued], fold]).astype(np.int64) << fold
         return folds[students.of_row]
+
+    def size_draws(self, responses: pa.Table) -> Iterator[Hashes]:
+        """For each fold, a random number for each row's student."""
+        drawn = hash_text(responses["student"], self.seed + _NOT_A_FOLD_SEED)
+        return (combine(drawn, np.full(1, fold)) for fold in range(self.n_folds))
 
     def system_of(self, responses: pa.Table) -> Index:
         return index_of(responses["system"], self.systems)
@@ -127,7 +141,8 @@ class _Students:
     def of(cls, responses: pa.Table, sampler: Sampler) -> _Students:
         system, drawn = sampler.system_of(responses), hash_text(responses["student"], sampler.seed + _NOT_A_FOLD_SEED)
         student = group_ids(system, drawn)
-        first, starts_skill = is_first(student), np.asarray(responses["opportunity"]) == 1
+        first = is_first(student)
+        starts_skill = (np.asarray(responses["opportunity"]) == 1) & is_trainable(responses, sampler.trains_before)
         skills = responses.select(["system", "skill"]).filter(starts_skill)
         return cls(
             system=system[first],
@@ -139,7 +154,7 @@ class _Students:
         )
 
 
-def outline_of(responses: pa.Table) -> pa.Table:
+def outline_of(responses: pa.Table, with_times: bool) -> pa.Table:
     """The columns that the samples are drawn from, in the narrowest types that hold them.
 
     The two passes below spend their time fetching rows, and an outline is a fifth of the size of its block.
@@ -150,7 +165,7 @@ def outline_of(responses: pa.Table) -> pa.Table:
         names = responses[name].combine_chunks()
         index_type = pa.from_numpy_dtype(np.min_scalar_type(-1 - len(names.dictionary)))
         columns[name] = names.cast(pa.dictionary(index_type, names.type.value_type))
-    return pa.table(columns)
+    return pa.table(columns | ({"timestamp": responses["timestamp"]} if with_times else {}))
 
 
 def plan_samples(census: pd.DataFrame, systems: Mapping[str, SystemFacts], budget: int, seed: int) -> Sampler:
@@ -166,7 +181,7 @@ def plan_samples(census: pd.DataFrame, systems: Mapping[str, SystemFacts], budge
 
     system = pd.Index(names).get_indexer(census["system"])
     serves = may_train[system, census["fold"]][:, None] >> np.arange(n_folds) & 1
-    responses = census["responses"].to_numpy(np.int64)[:, None] * serves
+    responses = census["trainable"].to_numpy(np.int64)[:, None] * serves
     available = np.zeros((len(names), n_folds), np.int64)
     np.add.at(available, system, responses)
     skill, skill_keys = pd.factorize(key_of(pa.array(census["system"]), pa.array(census["skill"])))
@@ -185,7 +200,7 @@ def cut_queues(blocks: Distributed[pa.Table], sampler: Sampler, budget: int) -> 
 
     def responses_by_place(responses: pa.Table) -> pd.DataFrame:
         students = _Students.of(responses, sampler)
-        lengths = np.bincount(students.of_row)
+        lengths = np.bincount(students.of_row, is_trainable(responses, sampler.trains_before))
         queues = (
             pd.DataFrame({"system": students.system[queued], "fold": fold, "place": place, "n": lengths[queued]})
             for fold, queued, place in sampler.queues(students)
@@ -199,6 +214,30 @@ def cut_queues(blocks: Distributed[pa.Table], sampler: Sampler, budget: int) -> 
         n_taken = max(1, int((queue.cumsum() <= budget).sum()))
         last_place[system, fold] = queue.index.get_level_values("place")[n_taken - 1]
     return replace(sampler, last_place=last_place)
+
+
+def cut_to_size(blocks: Distributed[pa.Table], sampler: Sampler, n_students: int) -> tuple[Sampler, list[str]]:
+    """Each fold takes the students with its lowest draws, so a smaller sample lies within a larger.
+
+    Also returns the systems in which every fold has that many.
+    """
+
+    def lowest(draws: pd.DataFrame) -> pd.DataFrame:
+        return draws.drop_duplicates().sort_values("draw").groupby(["system", "fold"]).head(n_students)
+
+    def lowest_of_block(responses: pa.Table) -> pd.DataFrame:
+        system, folds = sampler.system_of(responses), sampler.trains_folds(responses)
+        draws = (
+            pd.DataFrame({"system": system, "fold": fold, "draw": draw})[folds >> fold & 1 == 1]
+            for fold, draw in enumerate(sampler.size_draws(responses))
+        )
+        return pd.concat(map(lowest, draws))
+
+    taken = lowest(pd.concat(blocks.map(lowest_of_block).collect())).groupby(["system", "fold"], as_index=False)["draw"]
+    highest, counts = taken.max(), taken.size().groupby("system")["size"].min()
+    last_draw = np.zeros(sampler.last_place.shape, np.uint64)
+    last_draw[highest["system"], highest["fold"]] = highest["draw"]
+    return replace(sampler, last_draw=last_draw), [sampler.systems[k] for k in counts.index[counts == n_students]]
 
 
 def describe_samples(blocks: Distributed[pa.Table], sampler: Sampler) -> TrainingSample:

@@ -30,6 +30,7 @@ from kt_spark.logs.values.skills import loose_spellings, separator_of
 from kt_spark.prepare import features, find_copies, objections
 from kt_spark.prepare.census import census_of, items_of, students_of, summed_census
 from kt_spark.prepare.check_rows import RowRules, student_hashes
+from kt_spark.prepare.clusters import Clusters, find_clusters
 from kt_spark.prepare.decisions import Decisions, with_restarting_order
 from kt_spark.prepare.draw_samples import outline_of
 from kt_spark.prepare.evidence.account import Account
@@ -58,6 +59,7 @@ class Examined:
     students: pa.Table  # As `students_of` gives them.
     items: pa.Table  # The distinct systems and items.
     number_features: frozenset[str]
+    clusters: Clusters | None
     # Why the log, though readable, cannot be studied as it is.
     objections: list[str]
     # The settings, with what this log showed about its dates and order filled in: for reading another one like it.
@@ -139,7 +141,10 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
     reading = source.reader.reading
     has_times = "timestamp" in source.reader.layout.columns or "answers" in source.reader.side_tables
     if (study.since, study.until) != (None, None) and not has_times:
-        raise InputError(f"--since and --until need times, and {reading.logs[0]} has none. Set columns.timestamp.")
+        needs = "--since and --until need" if study.trains_before is None else "A split by time needs"
+        raise InputError(f"{needs} times, and {reading.logs[0]} has none. Set columns.timestamp.")
+    if study.cluster_column and "fold" in source.reader.layout.columns:
+        raise InputError(f"{reading.logs[0]} gives its own folds, so it cannot be split by a column. Leave one unset.")
     rows = _shuffle(engine, system, _with_references(engine, source), study)
     objections.raise_for_missing_pages(rows.source, rows.tally)
     if (settled := _settled(rows, system, study)) is not None:
@@ -152,6 +157,7 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
         file_order(clues, len(rows.source.files)),
         sorted_by_time=frozenset(rows.tally.systems if reading.sort_by == "time" else ()),
         late_students=clues.late_students if clues.has_blank_times else None,
+        clusters=find_clusters(rows.exchange, study) if study.cluster_column else None,
         retries_dropped=study.retries_dropped or frozenset(),
     )
     found = _make_blocks(rows, study, first_guess)
@@ -262,8 +268,9 @@ def _make_blocks(rows: _Shuffled, study: Study, decisions: Decisions) -> _Pass:
 
     def describe(block: Block) -> tuple[_Summary, pa.Table]:
         rows = block.responses
-        described = (census_of(rows), students_of(rows), items_of(rows), features.counts_of(rows, study))
-        return _Summary(block.tally, block.patterns, *described), outline_of(rows)
+        census, outline = census_of(rows, study.trains_before), outline_of(rows, study.trains_before is not None)
+        described = (census, students_of(rows), items_of(rows), features.counts_of(rows, study))
+        return _Summary(block.tally, block.patterns, *described), outline
 
     summaries_and_outlines = blocks.map(describe).kept()
     summaries = summaries_and_outlines.map(itemgetter(0)).collect()
@@ -295,7 +302,12 @@ def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) 
             account.notes.append("The order column starts again within a student, so responses are ordered by time.")
         raised += objections.about_order(source, system, found.tally, study)
         raised += objections.about_copies(reader.reading, system, account, copied)
-        folds[system] = folds_of(system, account, study, has_fold_column)
+        n_clusters = None
+        if decisions.clusters is not None and account.kept:
+            n_clusters = decisions.clusters.count(system)
+            account.notes += decisions.clusters.notes(system, str(study.cluster_column))
+            raised += decisions.clusters.objections(system, str(study.cluster_column))
+        folds[system] = folds_of(system, account, study, has_fold_column, n_clusters)
         raised += fold_objections(system, account, folds[system], study)
         if note := fold_note(folds[system], has_fold_column):
             account.notes.append(note)
@@ -310,6 +322,7 @@ def _conclude(source: Source, study: Study, found: _Pass, copied: pd.DataFrame) 
         students=students,
         items=items,
         number_features=number_features,
+        clusters=decisions.clusters,
         objections=raised,
         settled_reading=_settled_reading(source, found),
     )

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
+from kt_core.hashing import Hashes, hash_text
 from kt_core.settings import MAX_FOLDS
 from kt_spark.prepare.evidence.account import Account
 from kt_spark.study import Study
@@ -17,11 +21,17 @@ class Folds(NamedTuple):
     tested: list[int]
 
 
-def folds_of(system: str, account: Account, study: Study, has_fold_column: bool) -> Folds:
+def hashed_folds(names: pa.Array | pa.ChunkedArray, seed: int, n_folds: int) -> Hashes:
+    """The system is left out of the hash, so that a system has the same folds alone as beside others."""
+    return hash_text(names, seed) % np.uint64(n_folds)
+
+
+def folds_of(system: str, account: Account, study: Study, has_fold_column: bool, n_clusters: int | None) -> Folds:
     if system in study.saved_folds:
         return Folds(*study.saved_folds[system])
     if not has_fold_column:
-        return Folds([str(fold) for fold in range(study.folds)], list(range(study.folds)))
+        n_folds = min(study.folds, n_clusters or study.folds)
+        return Folds([str(fold) for fold in range(n_folds)], list(range(n_folds)))
     labels = sorted(account.students_by_fold, key=lambda label: (len(label), label))
     return Folds(labels, _tested(labels))
 
@@ -58,6 +68,11 @@ def fold_objections(system: str, account: Account, folds: Folds, study: Study) -
         return [f"System {system!r} has a fold {min(strangers)!r} that the saved models lack. Use their folds."]
     if study.frozen or not account.kept:
         return []
+    if study.cluster_column and len(labels) < 2:
+        return [
+            f"System {system!r} cannot be split by {study.cluster_column!r}: the column has one value, or its values "
+            "are all linked by students who have several. Choose another column, or give each student one value."
+        ]
     if not 2 <= len(labels) <= MAX_FOLDS:
         return [f"System {system!r} has {len(labels)} values in its fold column. It must have 2 to {MAX_FOLDS}."]
     if not folds.tested:

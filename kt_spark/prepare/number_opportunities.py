@@ -7,7 +7,7 @@ Out: a `Block`, in which each response has its position in the student's history
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -47,6 +47,8 @@ def number_block(table: pa.Table, reader: Reader, study: Study, decisions: Decis
     was_bad = mask(rows.problem.is_valid())
     ordered = in_order(rows.filter(~was_bad), reader, decisions, tally)
     responses, contradicting = merge(ordered, reader, list(study.logged_roles), tally)
+    if decisions.clusters is not None:
+        responses = replace(responses, rows=decisions.clusters.applied(responses.rows, responses.student))
     responses, scored = _placed_in_window(responses, study, decisions, tally)
     _check_students(responses, tally)
 

@@ -1,7 +1,7 @@
 """Gradients on a GPU, by replaying a CUDA graph.
 
 A batch of DKVMN is a hundred small kernels, and Python takes three times as long to launch them as the card takes to
-run them. A graph is a recording of those launches. It holds for one size of input, so batches are padded to a few sizes.
+run them. A graph is a recording of those launches. It holds for one size of input, so batches are padded.
 """
 
 from __future__ import annotations

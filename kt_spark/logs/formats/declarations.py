@@ -323,3 +323,4 @@ FORMATS = (
     _sequence_format("pykt_lines"),
     PLAIN,
 )
+ANONYMOUS_FORMATS = [format.name for format in FORMATS if format.derive is rules.anonymous_sequences]

@@ -1,0 +1,195 @@
+"""The findings on a study's design, its stayers, skills, groups, training sizes and systems. Each may be empty."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
+from kt_core.settings import Settings
+
+ALPHA = 0.05
+_CLOSE_TO_BEST = 0.01
+_MOST_NAMED = 3
+
+
+def design(view: SystemView) -> str:
+    ledger = view.results.ledger
+    facts, window = ledger.systems[view.system], ledger.window
+    settings = Settings.model_construct(
+        **{name: ledger.settings[name] for name in {"split", "repeats"} & {*ledger.settings}}
+    )
+    kinds = {fit.kind for fit in ledger.fits.values()}
+    if kinds == {"given"}:
+        return "The predictions were made elsewhere, so nothing here shows what their models had seen."
+    said = ["Each student is predicted by models that were trained on other students."]
+    if facts.clusters:
+        intervals = "too few for intervals" if view.has_too_few_clusters else "which the intervals take as their units"
+        said = [
+            f"Each {settings.split_column} is predicted by models that were trained on the others. There are "
+            f"{facts.clusters:,} such clusters, {intervals}."
+        ]
+    if window.trains_before:
+        said.append(
+            f"This is a split by time: training used only what came before {day(window.trains_before)}, and only "
+            f"responses from {day(str(window.since))} on are scored."
+        )
+    elif window.since and "fitted" in kinds:
+        said.append(
+            f"Only responses from {day(window.since)} on are scored, but this is not a split by time: the fits also "
+            "learned from other students' responses in that window. For a forecast, set split to time:DATE."
+        )
+    if "frozen" in kinds:
+        said.append("The saved models of an earlier run were used as they were.")
+    if settings.repeats > 1:
+        said.append(
+            f"The figures are means over {settings.repeats} cross-validations, and the intervals include the "
+            "randomness of refitting."
+        )
+    return " ".join(said)
+
+
+def day(instant: str) -> str:
+    """Without the time, if that is midnight."""
+    return instant[:10] if instant[11:19] == "00:00:00" else instant[:16].replace("T", " ")
+
+
+def stayers(view: SystemView) -> str:
+    if not view.results.has("stayers"):
+        return ""
+    model, over = view.pair
+    everyone = view.lead_change(model, over)
+    staying = view.lead_change(model, over, table="stayer_lead_changes")
+    who = f"students who reach opportunity {view.settings.last_opportunity} of a skill"
+    if not staying.has_interval:
+        return f"The data cannot tell: the figures on the {who} have no interval." if everyone.has_interval else ""
+    way, size = ("shrinks", staying) if staying.value > 0 else ("grows", staying.negated())
+    for_all = everyone.value if staying.value > 0 else -everyone.value
+    start = (
+        f"Early and late opportunities are reached by different students. Among only the {who}, the lead of {model} "
+        f"{way} with practice by {size.text()}, against {for_all:z.3f} for everyone."
+    )
+    if not everyone.excludes_zero:
+        return f"{start} {'The change shows only among them' if staying.excludes_zero else 'Neither shows a change'}."
+    if not staying.excludes_zero:
+        return f"{start} So the data cannot show that the conclusion survives."
+    return f"{start} So the conclusion {'survives' if for_all > 0 else 'does not survive: it is reversed'}."
+
+
+def skills(view: SystemView) -> str:
+    model, over = view.pair
+    rows = view.of_pair("differences", model, over, scope="skill", opportunities=view.early).dropna(subset="p_adjusted")
+    if len(rows) < 2:
+        return ""
+    rows = rows.assign(lead=rows["value"].where(rows["model"] == model, -rows["value"]))
+    clear = rows[rows["p_adjusted"] < ALPHA].sort_values("lead", key=abs, ascending=False)
+    start = f"At opportunities {view.early}, {len(rows):,} skills have enough data to compare. Allowing for that many,"
+    if clear.empty:
+        return f"{start} {model} and {over} clearly differ on none."
+    leads = [
+        f"{name} leads on {len(own):,} (most on {listed(own['skill'].head(_MOST_NAMED).tolist())})"
+        for name, own in ((model, clear[clear["lead"] > 0]), (over, clear[clear["lead"] < 0]))
+        if len(own)
+    ]
+    return f"{start} {', and '.join(leads)}."
+
+
+def listed(names: Sequence[str], last: str = "and") -> str:
+    return f" {last} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def group_gaps(view: SystemView) -> pd.DataFrame:
+    """Those that the findings judge: the compared model's, over all opportunities."""
+    wanted = {"model": view.leader or view.reference, "metric": FINDINGS_METRIC, "opportunities": "all"}
+    return view.table("group_gaps", **wanted).dropna(subset="p_adjusted")
+
+
+def groups(view: SystemView) -> str:
+    if not view.results.has("group_gaps") or (gaps := group_gaps(view)).empty:
+        return ""
+    model, clear = gaps["model"].iloc[0], gaps[gaps["p_adjusted"] < ALPHA]
+    allowing = f"Allowing for the {len(gaps):,} comparisons between groups," if len(gaps) > 1 else "Of the two groups,"
+    if clear.empty:
+        return f"{allowing} {model} does not clearly predict any group better than another."
+    row = next(clear.sort_values("value", key=abs, ascending=False).itertuples())
+    better, worse, gap = (row.group, row.versus, Estimate.of(row))
+    if gap.value < 0:
+        better, worse, gap = worse, better, gap.negated()
+    return (
+        f"{allowing} {model} clearly predicts one group better than another in {len(clear):,} of {len(gaps):,}. The "
+        f"largest gap is by {row.column}: its AUC for {better} is higher than for {worse} by {gap.text()}."
+    )
+
+
+def by_training_size(view: SystemView, span: str) -> pd.DataFrame:
+    """The rows of `training_sizes` for one range; and then the run's own, whose size is `all`."""
+    if not view.results.has("training_sizes"):
+        return pd.DataFrame(columns=["opportunities", "training_students"])
+    wanted = {"scope": "overall", "metric": FINDINGS_METRIC, "opportunities": span}
+    sizes = view.table("training_sizes", model=view.models, **wanted).astype({"training_students": str})
+    whole = view.table("metrics", model=sizes["model"].unique().tolist(), **wanted).assign(training_students="all")
+    return pd.concat([sizes, whole], ignore_index=True).dropna(subset="value")
+
+
+def training_sizes(view: SystemView) -> str:
+    said = []
+    for span in dict.fromkeys([view.early, view.late]):
+        rows = by_training_size(view, span)
+        if rows.empty:
+            continue
+        best = rows.loc[rows.groupby("training_students", sort=False)["value"].idxmax()]
+        winners = [
+            f"{row.model}{_doubt(view, span, row.model, row.training_students)} with {row.training_students}"
+            for row in best.itertuples()
+        ]
+        enough = [f"{model} from {_enough(own)}" for model, own in rows.groupby("model", sort=False)]
+        said.append(
+            f"At opportunities {span}, the best model is {listed(winners)} training students. Each is within "
+            f"{_CLOSE_TO_BEST:g} of its own best AUC: {listed(enough)}."
+        )
+    return " ".join(said)
+
+
+def _doubt(view: SystemView, span: str, model: str, size: str) -> str:
+    wanted = {"scope": "overall", "metric": FINDINGS_METRIC, "opportunities": span}
+    if size == "all":
+        rows = view.table("differences", **wanted)
+    else:
+        rows = view.table("training_size_differences", training_students=int(size), **wanted)
+    rows = rows[(rows["model"] == model) | (rows["baseline"] == model)]
+    return "" if all(Estimate.of(row).excludes_zero for row in rows.itertuples()) else " (not clearly)"
+
+
+def _enough(curve: pd.DataFrame) -> str:
+    """The size from which on the model stays close to its best."""
+    stays_close = (curve["value"] >= curve["value"].max() - _CLOSE_TO_BEST)[::-1].cummin()[::-1]
+    size = curve["training_students"][stays_close].iloc[0] if stays_close.any() else None
+    return {None: "no size on", "all": "none of the smaller sizes"}.get(size, str(size))
+
+
+def across_systems(views: Sequence[SystemView]) -> str:
+    if len(views) < 2 or views[0].leader is None:
+        return ""
+    results, model, over = views[0].results, views[0].leader, views[0].reference
+    verdicts = [view.holds(model) for view in views]
+    said = (
+        f"The paper's finding is that {model} leads {over} at first attempts, and by more than later. Of {len(views)} "
+        f"systems, it holds on {verdicts.count('yes')}, fails on {verdicts.count('no')}, and the data cannot tell on "
+        f"{verdicts.count('cannot tell')}."
+    )
+    if not results.has("across_systems"):
+        return said
+    pair, rows = [model, over], results.table("across_systems")
+    rows = rows[rows["model"].isin(pair) & rows["baseline"].isin(pair)]
+    for row in rows[(rows["scope"] == "overall") & (rows["metric"] == FINDINGS_METRIC)].itertuples():
+        mean, further = Estimate.of(row), Estimate(row.value, row.next_low, row.next_high)
+        if row.model != model:
+            mean, further = mean.negated(), further.negated()
+        said += (
+            f" Pooled over {row.systems} systems, the early lead less the late one is {mean.text()}, and the systems "
+            f"differ from that with a standard deviation of {row.spread:.3f}."
+        )
+        if further.has_interval:
+            said += f" Another system would probably lie between {further.low:z.3f} and {further.high:z.3f}."
+    return said
