@@ -4,6 +4,7 @@
 >>> results.findings
 >>> results = coldstart.load("runs/mine")             # Later, in another notebook.
 
+`results.model(name)` gives a model to put to work, which `load_model` reads back once it is saved.
 `fit` tries one model on one frame, `simulate` makes a log to practise on, and `compare_runs` sets two runs side by
 side. For a model of your own, subclass `Model` or `TorchModel`, and try it with `check_model`.
 docs/python.md has the reference.
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from coldstart.api import check_model, compare_runs, load, model, run, session, simulate
     from coldstart.fit_frame import fit
     from coldstart.results import Results
+    from coldstart.serving.fitted_model import load_model
     from kt_core.errors import ColdstartError
     from kt_ray.models.base import Model, Prediction, Weights
     from kt_ray.models.histories import Histories
@@ -36,6 +38,7 @@ __all__ = [
     "compare_runs",
     "fit",
     "load",
+    "load_model",
     "model",
     "run",
     "session",
@@ -48,6 +51,7 @@ _HOMES = {
     "Results": "coldstart.results",
     "Batch": "kt_ray.models.neural.padding",
     "TorchModel": "kt_ray.models.neural.torch_model",
+    "load_model": "coldstart.serving.fitted_model",
     "fit": "coldstart.fit_frame",
     **dict.fromkeys(["Model", "Prediction", "Weights"], "kt_ray.models.base"),
 }

@@ -130,7 +130,7 @@ app.command("report", help="Judge the gates, and write the report, tables and ch
 
 
 def _conclude(results: Results) -> None:
-    from coldstart.monitoring.gates import EXIT_STATUS
+    from coldstart.monitoring.verdicts import EXIT_STATUS
     from coldstart.report.terminal import show_results
 
     show_results(results)
@@ -140,7 +140,7 @@ def _conclude(results: Results) -> None:
 @app.command()
 def status(run: Run) -> None:
     """Exit with the status that a finished run ended with. For schedulers that spark-submit does not pass it on to."""
-    from coldstart.monitoring.gates import EXIT_STATUS
+    from coldstart.monitoring.verdicts import EXIT_STATUS
     from kt_core.storage.run_folder import RunFolder
 
     ended = str(RunFolder.of(run).read_finished().status)
@@ -214,6 +214,7 @@ def history(
         str | None,
         Option(metavar="DATE", help="Drop student-level rows from runs older than this date or span (90d)."),
     ] = None,
+    out: Annotated[str | None, Option(metavar="FOLDER", help="Where to write the page. Default: FOLDER.")] = None,
 ) -> None:
     """Show trends across runs, and write FOLDER/history.html."""
     from coldstart.monitoring.history import History
@@ -225,7 +226,7 @@ def history(
         console.say(
             f"Pruned: {', '.join(pruned) or 'none'}. Kept because others depend on them: {', '.join(spared) or 'none'}."
         )
-    publish_history(runs)
+    publish_history(runs, out)
 
 
 @app.command()
@@ -244,6 +245,18 @@ def mastery(
 
     n_rows = write_mastery(run, model, out, gather(logs or [], config, assignments or []), overwrite)
     console.show(f"{n_rows:,} states: {out}")
+
+
+@app.command()
+def forget(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="A run, or a folder of runs.")],
+    student: Annotated[list[str], Option(metavar="ID", help="The student's id in the log. May be repeated.")],
+    system: Annotated[str | None, Option(metavar="NAME", help="Only in this system. Default: in all.")] = None,
+) -> None:
+    """Remove a student's rows from every run under FOLDER."""
+    from coldstart.monitoring import forgetting
+
+    forgetting.forget(folder, student, system)
 
 
 @app.command("check-model")
@@ -292,6 +305,9 @@ def run_command(arguments: Sequence[str], around: AbstractContextManager[None] |
     except Exception as error:
         if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
             console.say("Error: a disk is full. Free some space, and run the same command to resume.")
+        elif getattr(error, "errno", None) in (errno.EROFS, errno.EACCES):
+            console.say(f"Error: {error}. Check your access to it, or write somewhere else.")
+            return 2
         else:
             console.say(traceback.format_exc())
         return 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,6 +35,19 @@ def as_table(frame: Any) -> pa.Table:
     frame = frame.collect() if _is_lazy(frame) else frame
     # Through Arrow's interface, polars gives its text in a form that older versions of Arrow cannot write.
     return pa.table(frame.to_arrow() if hasattr(frame, "to_arrow") else frame)
+
+
+def columns_named(frame: Any, names: Collection[str]) -> tuple[int, dict[str, pa.Array]]:
+    """The number of rows, and those of these columns that the frame has. It spares converting the others."""
+    if isinstance(frame, pd.DataFrame) and frame.columns.is_unique:
+        columns = {name: _as_column(frame[name]) for name in frame.columns.tolist() if name in names}
+    else:
+        frame = as_table(frame)
+        columns = {name: frame[name] for name in frame.column_names if name in names}
+    whole = {name: own.combine_chunks() if isinstance(own, pa.ChunkedArray) else own for name, own in columns.items()}
+    return len(frame), {
+        name: own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for name, own in whole.items()
+    }
 
 
 @contextmanager

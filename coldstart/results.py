@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from coldstart.report.charts import Chart
 from coldstart.report.findings import findings
 from coldstart.report.study_findings import across_systems
 from coldstart.report.system_charts import charts_of
 from coldstart.report.view import views_of
 from coldstart.run_tables import RunTables
+
+if TYPE_CHECKING:
+    from coldstart.serving.fitted_model import FittedModel
 
 
 class Results(RunTables):
@@ -34,3 +39,9 @@ class Results(RunTables):
     def charts(self) -> dict[str, Chart]:
         """The charts, by the names of their files. Each shows itself in a notebook."""
         return charts_of(views_of(self))
+
+    def model(self, name: str, system: str | None = None) -> FittedModel:
+        """One of the run's models, to `predict` with, to ask for the `next` answer, or to `save`."""
+        from coldstart.serving.from_run import model_of
+
+        return model_of(self.folder, self.ledger, name, system)

@@ -9,7 +9,8 @@ from airflow.sdk import DAG
 with DAG("coldstart_nightly", schedule="30 2 * * *", start_date=datetime(2024, 1, 1, tzinfo=UTC), max_active_runs=1):
     BashOperator(
         task_id="score",
-        bash_command="examples/nightly.sh {{ ds }}",
+        # A run that is triggered by hand or by an asset may have no logical date.
+        bash_command="examples/nightly.sh {{ (dag_run.logical_date or dag_run.run_after) | ds }}",
         cwd=os.environ.get("COLDSTART_HOME", "/srv/coldstart"),
         retries=1,  # A retry resumes, and keeps its dates.
     )

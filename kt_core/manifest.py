@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from kt_core.settings import Evaluation
+from kt_core.settings import Columns, Evaluation, Reading
 
 PRODUCT = "kt-coldstart"
 FORMAT_VERSION = 2
@@ -169,6 +169,9 @@ class SystemFacts(Record):
     scored: int
     retry_share: float
     latest: str | None  # The time of the last response.
+    earliest: str | None = None  # And of the first.
+    # The rows from `since` on that were dropped, by reason. None in a run of format version 1.
+    dropped_in_window: dict[str, int] | None = None
     digest: str  # Of the responses kept.
     notes: list[str]
     input: str  # The name of its log in `inputs`.
@@ -196,6 +199,12 @@ class InputFacts(Record):
     skipped_files: list[str] = []
     skill_models: list[str] = []
     number_features: list[str] = []  # By their names in `responses`. The other features are categories.
+    # Files that were not read, since their names or statistics show that all their rows come from `until` on.
+    files_after_until: int = 0
+
+    def reading(self, named: Columns) -> Reading:
+        """For reading another log like it: with what this one settled, such as its separator of skills."""
+        return Reading.model_validate(self.rules | {"columns": named})
 
 
 class WindowDates(Record):

@@ -236,6 +236,17 @@ class Gate(Section):
         return self
 
 
+class Checks(Section):
+    """Limits on how far a window's data may be from the baseline's. None turns a check off."""
+
+    min_volume: Annotated[float, Field(ge=0)] | None = 0.25
+    max_volume: Annotated[float, Field(gt=0)] | None = 10
+    max_dropped_rise: Share | None = 0.1
+    max_fallback_rise: Share | None = 0.1
+    max_base_rate_change: Share | None = 0.1
+    max_calibration_change: Share | None = 0.1
+
+
 class Ray(Section):
     address: str | None = None
     cpus: Positive | None = None
@@ -293,7 +304,9 @@ class Settings(Reading):
     refit: Names = []
     baseline: str | None = None
     gates: list[Gate] = []
+    checks: Checks = Checks()
     fail_on_inconclusive: bool = False
+    prometheus_file: str | None = None
 
     ray: Ray = Ray()
     spark: Spark = Spark()

@@ -62,6 +62,11 @@ class Study:
     def logged_roles(self) -> dict[str, str]:
         return {f"prediction:{i}": name for i, name in enumerate(self.logged)}
 
+    @property
+    def optional_roles(self) -> list[str]:
+        """Those whose columns may be missing from some of a log's files."""
+        return [role for role in self.extra_columns() if role != CLUSTER_ROLE]
+
     def extra_columns(self) -> dict[str, str]:
         """Role -> column of the log."""
         columns = self.groups | self.features | self.logged | {CLUSTER: self.cluster_column or ""}

@@ -12,7 +12,7 @@ import yaml
 
 import coldstart
 from kt_core.metrics import METRICS
-from kt_core.settings import Columns, Evaluation, Features, Gate, Outcomes, Ray, Settings, Spark
+from kt_core.settings import Checks, Columns, Evaluation, Features, Gate, Outcomes, Ray, Settings, Spark
 from kt_ray.models.histories import Histories
 from kt_spark.logs.formats.declarations import FORMATS
 from tests.helpers import ROOT, command, in_order, manifest_of
@@ -55,6 +55,7 @@ def test_the_settings_page_explains_exactly_the_settings_that_there_are():
         "outcomes": Outcomes,
         "features": Features,
         "gates": Gate,
+        "checks": Checks,
         "evaluation": Evaluation,
         "ray": Ray,
         "spark": Spark,
@@ -65,7 +66,7 @@ def test_the_settings_page_explains_exactly_the_settings_that_there_are():
     documented |= {
         name for cells in rows for name in re.findall(r"`((?:columns|outcomes|features|gates)\.\w+)`", cells[-1])
     }
-    assert documented == nested | (Settings.model_fields.keys() - {"evaluation", "ray", "spark"})
+    assert documented == nested | (Settings.model_fields.keys() - {"evaluation", "checks", "ray", "spark"})
 
 
 @pytest.mark.parametrize(

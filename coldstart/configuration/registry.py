@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from coldstart.configuration.catalog import BUILT_IN, known_models
 from coldstart.configuration.own_code import OwnCode
 from kt_core.errors import SettingsError, suggest
-from kt_core.manifest import Fit, ModelDescription
+from kt_core.manifest import ModelDescription
 from kt_core.settings import Settings
 from kt_ray.models.base import Model
 from kt_ray.models.tuned import Tuned
@@ -81,11 +81,11 @@ def describe(model: Model, own_code: OwnCode | None) -> ModelDescription:
     )
 
 
-def restore(name: str, fit: Fit) -> Model:
+def restore(name: str, description: ModelDescription | None, model_class: type[Model] | None = None) -> Model:
     """The model that made a fit. A user's own must still have the source that it had then."""
-    description = fit.description
     assert description is not None
-    model_class = _import(BUILT_IN[description.model][0] if description.model in BUILT_IN else description.model)
+    target = BUILT_IN[description.model][0] if description.model in BUILT_IN else description.model
+    model_class = model_class or _import(target)
     combinations = [
         {key: _choices(name, model_class, key, value)[0] for key, value in settings.items()}
         for settings in description.candidates

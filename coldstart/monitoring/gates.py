@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from coldstart.monitoring.data_checks import Check
+from coldstart.monitoring.verdicts import FAIL, INCONCLUSIVE, PASS, limits_of, summary
 from coldstart.run_tables import RunTables
 from kt_core.errors import SettingsError, suggest
 from kt_core.metrics import METRICS
@@ -17,8 +19,6 @@ from kt_core.schemas import DEGREES, ESTIMATE_KEY
 from kt_core.settings import Gate, Settings
 
 DEFAULT_GATE = Gate(max_drop=0.02)
-PASS, FAIL, INCONCLUSIVE, STALE = "pass", "fail", "inconclusive", "stale"
-EXIT_STATUS = {PASS: 0, INCONCLUSIVE: 0, FAIL: 3, STALE: 4}
 _ALPHA = 0.05
 
 
@@ -59,31 +59,13 @@ def check_baseline(baseline: RunTables, frozen: Mapping[str, str | None]) -> Non
             )
 
 
-def judge(settings: Settings, metrics: pd.DataFrame, changes: pd.DataFrame | None, stale: list[str]) -> dict[str, Any]:
+def judge(
+    settings: Settings, metrics: pd.DataFrame, changes: pd.DataFrame | None, checks: list[Check], stale: list[str]
+) -> dict[str, Any]:
     cases = [(gate, row) for gate in gates_of(settings) for row in _estimates(gate, metrics, changes)]
     verdicts = [_verdict(gate, row, len(cases)) for gate, row in cases]
     worse = [] if changes is None else clear_drops(changes, [settings.evaluation.early, settings.evaluation.late])
-    return summary(verdicts, stale, worse, settings.fail_on_inconclusive)
-
-
-def summary(
-    verdicts: list[dict[str, Any]], stale: list[str], worse: list[dict[str, Any]], strict: bool
-) -> dict[str, Any]:
-    found = {verdict["verdict"] for verdict in verdicts}
-    if stale:
-        status = STALE
-    elif FAIL in found or (strict and INCONCLUSIVE in found):
-        status = FAIL
-    elif INCONCLUSIVE in found:
-        status = INCONCLUSIVE
-    else:
-        status = PASS
-    return {
-        "status": status,
-        "stale": stale,
-        "gates": verdicts,
-        "skills_that_dropped": worse,
-    }
+    return summary(verdicts, [check._asdict() for check in checks], stale, worse, settings.fail_on_inconclusive)
 
 
 def _estimates(gate: Gate, metrics: pd.DataFrame, changes: pd.DataFrame | None) -> list[dict[str, Any]]:
@@ -115,28 +97,24 @@ def _verdict(gate: Gate, row: dict[str, Any], n_gates: int) -> dict[str, Any]:
         (name, getattr(gate, name)) for name in ("floor", "ceiling", "max_drop") if getattr(gate, name) is not None
     )
     result = {name: row[name] for name in (*ESTIMATE_KEY, "value", "students")} | {"rule": rule, "limit": limit}
-    if row["se"] is None:
+    result |= {"before": row.get("before"), "after": row.get("after"), "students_needed": None, "reason": None}
+    low, high = limits_of(row, float(_multiplier(row.get(DEGREES) or 1, n_gates)))
+    if math.isinf(low):
         reason = row.get("note") or "no responses match this gate"
-        return result | {
-            "verdict": INCONCLUSIVE,
-            "low": None,
-            "high": None,
-            "students_needed": None,
-            "reason": reason,
-        }
-    value, half = row["value"], float(_multiplier(row[DEGREES], n_gates)) * row["se"]
-    room = {"floor": value - limit, "ceiling": limit - value}.get(rule, limit + METRICS[gate.metric].better * value)
-    verdict = PASS if room >= half else FAIL if room < -half else INCONCLUSIVE
-    needed, reason = None, None
-    if verdict == INCONCLUSIVE and room:
-        needed, reason = _students_needed(row, row["se"] * abs(room) / half)
-    return result | {
-        "verdict": verdict,
-        "low": value - half,
-        "high": value + half,
-        "students_needed": needed,
-        "reason": reason,
-    }
+        return result | {"verdict": INCONCLUSIVE, "low": None, "high": None, "reason": reason}
+
+    def room(value: float) -> float:
+        of_limits = {"floor": value - limit, "ceiling": limit - value}
+        return float(of_limits.get(rule, limit + METRICS[gate.metric].better * value))
+
+    least, most = sorted((room(low), room(high)))
+    verdict = PASS if least >= 0 else FAIL if most < 0 else INCONCLUSIVE
+    if verdict == INCONCLUSIVE and row["se"] is None:
+        result["reason"] = row["note"]
+    elif verdict == INCONCLUSIVE and room(row["value"]):
+        se_needed = row["se"] * abs(room(row["value"])) / ((high - low) / 2)
+        result["students_needed"], result["reason"] = _students_needed(row, se_needed)
+    return result | {"verdict": verdict, "low": low, "high": high}
 
 
 def _students_needed(row: dict[str, Any], se_needed: float) -> tuple[int | None, str]:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pandas as pd
 
-from coldstart.monitoring.gates import PASS
+from coldstart.monitoring.verdicts import PASS
 from coldstart.monitoring.window import moment
 from coldstart.run_tables import RunTables
 from kt_core.errors import RunFolderError
@@ -17,7 +17,7 @@ from kt_core.storage.location import Location
 from kt_core.storage.lock import locked
 from kt_core.storage.run_folder import MANIFEST, RunFolder
 
-_DEEPEST = 3
+_DEEPEST = 12
 # Any of these marks a folder as a run, so that one which has lost its manifest is not passed over.
 _SIGNS_OF_A_RUN = (MANIFEST, paths.GATES, paths.CENSUS)
 COLUMNS = [
@@ -45,7 +45,7 @@ class History:
     def of(cls, path: str) -> History:
         folder = Location.of(path)
         runs, problems = [], []
-        for run in _run_folders(folder, _DEEPEST):
+        for run in run_folders(folder):
             try:
                 runs.append(RunTables(run, run.read_manifest()))
             except RunFolderError as error:
@@ -120,15 +120,18 @@ def date_of(run: RunTables) -> datetime:
     return datetime.fromisoformat(ledger.window.until or latest or ledger.created).astimezone(UTC)
 
 
-def _run_folders(folder: Location, depth: int) -> list[RunFolder]:
+def run_folders(folder: Location) -> list[RunFolder]:
+    """Each once, under its own name rather than that of a link to it."""
+    found = sorted(_runs_under(folder, _DEEPEST), key=lambda run: run.root.resolved() == str(run))
+    return list({run.root.resolved(): run for run in found}.values())
+
+
+def _runs_under(folder: Location, depth: int) -> list[RunFolder]:
+    entries = [] if folder.info().is_file else folder.entries()
     if any((folder / sign).exists() for sign in _SIGNS_OF_A_RUN):
         return [RunFolder(folder)]
-    inner = (
-        [folder.at(entry.path) for entry in folder.entries() if not entry.is_file]
-        if depth and not folder.info().is_file
-        else []
-    )
-    return [run for one in inner for run in _run_folders(one, depth - 1)]
+    inner = [folder.at(entry.path) for entry in entries if depth and not entry.is_file]
+    return [run for one in inner for run in _runs_under(one, depth - 1)]
 
 
 def _prune(run: RunFolder) -> bool:

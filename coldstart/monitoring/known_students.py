@@ -36,7 +36,7 @@ class KnownStudents:
         return self._stored is None and self._manifest.pruned
 
     def check(self, log: Examined) -> None:
-        known, now = self._students(), log.students.to_pandas()
+        known, now = self.table(), log.students.to_pandas()
         both = now.merge(known, on="key", suffixes=("", "_then"))
         if moved := int((both["fold"] != both["fold_then"]).sum()):
             raise InputError(f"{moved:,} students have another fold than in {self._folder}. Keep each one's fold.")
@@ -54,7 +54,7 @@ class KnownStudents:
                 "with --set ids=loose. If these are other students, --set ids=exact."
             )
 
-    def _students(self) -> pd.DataFrame:
+    def table(self) -> pd.DataFrame:
         """Columns key, loose_key and fold, as `students_of` gives them."""
         if self._stored is not None:
             return self._folder.read_table(self._stored).to_pandas()

@@ -16,6 +16,7 @@ from kt_core.settings import Features, Reading, Settings
 from kt_core.storage import paths
 from kt_core.storage.run_folder import RunFolder
 from kt_ray.tasks.saving import SavedFit
+from kt_spark.logs.recognise import columns_among
 
 _INHERITED = (*Reading.model_fields, "systems", "folds", "seed", "features")
 
@@ -33,6 +34,17 @@ class SourceRun:
             own_source = source.manifest.settings.get("models_from")
             advice = f"Its models are in {own_source}: use that." if own_source else "Run its command to the end."
             raise RunFolderError(f"{folder} has no saved models. {advice}")
+        return source
+
+    @classmethod
+    def holding(cls, folder: RunFolder, manifest: Manifest, model: str) -> SourceRun:
+        """The run that has the files of this run's model: itself, or the one that it took the model from."""
+        own = manifest.fits.get(model)
+        if own is None or own.kind != "frozen":
+            return cls.open(str(folder))
+        source = cls.open(manifest.settings["models_from"])
+        if model not in source.models or source.manifest.fits[model].weights != own.weights:
+            raise RunFolderError(f"{source.folder} was fitted again after {folder} used it. Name that run instead.")
         return source
 
     @property
@@ -92,7 +104,20 @@ class SourceRun:
             # Version 1 read some formats as Latin-1 unasked, and its models know the names as it read them.
             if log.rules["encoding"] != "utf-8" and "encoding" not in settings.model_fields_set:
                 inherited["systems"].setdefault(name, {"logs": []})["encoding"] = log.rules["encoding"]
-        return settle(settings.model_dump(exclude_unset=True), inherited)
+        return self._with_its_columns(settle(settings.model_dump(exclude_unset=True), inherited), settings)
+
+    def _with_its_columns(self, bound: Settings, said: Settings) -> Settings:
+        """Unless the user has said others: the source's groups and logged predictions, as far as the logs have them."""
+        stored = settle({}, self.manifest.settings)
+        groups = [] if "groups" in said.model_fields_set else stored.groups
+        logged = {} if "predictions" in said.model_fields_set else stored.predictions
+        logged = {name: given for name, given in logged.items() if given.file is None}
+        names = {*groups, *(name for given in logged.values() for name in (given.column, given.state) if name)}
+        for reading in bound.readings().values():
+            names = columns_among(reading, names) if names and reading.logs else names
+        groups = [name for name in groups if name in names]
+        logged = {name: given for name, given in logged.items() if {given.column, given.state} <= {*names, None}}
+        return bound.model_copy(update={"groups": bound.groups or groups, "predictions": bound.predictions or logged})
 
     def check_log(self, system: str, has_fold_column: bool) -> None:
         systems = self.systems

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from coldstart.configuration.differences import differences
 from coldstart.configuration.gathering import for_manifest
 from coldstart.monitoring import gates
+from coldstart.monitoring.window import Window
 from coldstart.pipeline import evaluate, fit, prepare, report, trials
 from coldstart.pipeline.open_run import OpenRun, opened
 from coldstart.pipeline.requests import ModelRequest, requested_models
+from coldstart.report.prometheus import write_job_file
 from coldstart.results import Results
-from kt_core.errors import EmptyWindowError, SettingsError, suggest
+from kt_core.errors import ColdstartError, EmptyWindowError, SettingsError, suggest
 from kt_core.settings import Settings
 from kt_ray.models.base import Model
 
@@ -30,11 +34,27 @@ _SETTINGS_OF = {
     "evaluate": ("evaluation",),
 }
 # These say where things are and what they run on. The prepare stage answers for `systems`.
-_NO_PART_OF_RESULTS = ("out", "logs", "systems", "ray", "spark")
+_NO_PART_OF_RESULTS = ("out", "logs", "systems", "ray", "spark", "prometheus_file")
 
 
 def run(settings: Settings, overwrite: bool = False, instances: Mapping[str, Model] | None = None) -> Results:
     """`instances` holds the model objects that were given through the Python interface, by name."""
+    if settings.prometheus_file is None:
+        return _run(settings, overwrite, instances)
+    started, window_end = time.time(), None
+    try:
+        window_end = Window.resolve(settings).until
+        results = _run(settings, overwrite, instances)
+    except BaseException as error:
+        with suppress(OSError):  # The first failure is the one to report.
+            status = error.status if isinstance(error, ColdstartError) else 1
+            write_job_file(settings.prometheus_file, started, window_end, status)
+        raise
+    write_job_file(settings.prometheus_file, started, window_end, results)
+    return results
+
+
+def _run(settings: Settings, overwrite: bool, instances: Mapping[str, Model] | None) -> Results:
     with opened(settings, overwrite, afresh=overwrite) as open_run:
         requests = _checked_requests(open_run, instances or {})
         try:

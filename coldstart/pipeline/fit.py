@@ -23,9 +23,8 @@ from coldstart.pipeline.requests import ModelRequest
 from coldstart.pipeline.shared_disks import require_ray_sees, require_spark_sees
 from coldstart.pipeline.train import train
 from kt_core.errors import RunFolderError
-from kt_core.manifest import Fit, InputFacts, Stage, count_rows, digest
+from kt_core.manifest import Fit, Stage, count_rows, digest
 from kt_core.schemas import PARAMETERS
-from kt_core.settings import Reading
 from kt_core.storage import paths
 from kt_ray.tasks import saving
 from kt_ray.tasks.saving import SavedFit
@@ -103,7 +102,7 @@ def earlier_request(run: OpenRun, name: str) -> ModelRequest:
         if request.settings == stored.settings:
             return request
     elif stored.description is not None and stored.description.model in BUILT_IN:
-        return ModelRequest.of_model(restore(name, stored))
+        return ModelRequest.of_model(restore(name, stored.description))
     raise RunFolderError(
         f"The predictions of {name} in {run.folder} are damaged or out of date, and this command does not name that "
         "model. Name it too, or start afresh with `coldstart run --overwrite`."
@@ -133,7 +132,7 @@ def _join_given(run: OpenRun, name: str, request: ModelRequest, made: Fit) -> No
     spark, listed = run.engines.spark(), None
     if request.snapshot is not None:
         # With what each log settled, such as its separator of skills, which a part of it may not show.
-        logs = {log: _as_read(facts, run.settings.readings()[log]) for log, facts in run.manifest.inputs.items()}
+        logs = {log: facts.reading(run.settings.readings()[log].columns) for log, facts in run.manifest.inputs.items()}
         study = study_of(run.settings, run.window, run.source)
         listed = read_listed(spark, request.given, request.snapshot, n_systems, logs, study)
     given = ExternalPredictions(spark, stored, name, request.given, listed, allow_missing)
@@ -142,10 +141,6 @@ def _join_given(run: OpenRun, name: str, request: ModelRequest, made: Fit) -> No
     if request.snapshot is not None:
         request.snapshot.confirm_unchanged()
     made.rows, made.missing, made.with_state = count_rows(made.files), given.missing, given.with_state
-
-
-def _as_read(facts: InputFacts, reading: Reading) -> Reading:
-    return Reading.model_validate(facts.rules | {"columns": reading.columns})
 
 
 def _check_all_predicted(run: OpenRun, name: str, made: Fit) -> None:

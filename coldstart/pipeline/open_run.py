@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -140,5 +141,8 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         return path if path is None or is_uri(path) else Location.of(path).path
 
     given = {name: one.model_copy(update={"file": absolute(one.file)}) for name, one in settings.predictions.items()}
-    paths = {name: absolute(getattr(settings, name)) for name in ("out", "models_from", "baseline")}
+    paths = {name: absolute(getattr(settings, name)) for name in ("out", "models_from", "baseline", "prometheus_file")}
+    for name in ("models_from", "baseline"):
+        if (path := paths[name]) and os.path.islink(path):  # A link to the latest models will lead elsewhere one day.
+            paths[name] = os.path.realpath(path)
     return settings.model_copy(update=paths | {"predictions": given})

@@ -140,7 +140,8 @@ def prepare(run: OpenRun, to_fit: Sequence[Model] = ()) -> None:
         _require_like_features(logs)
         _enter_facts(run, describe_logs(logs))
         # A log that has only grown past `until`, or been saved anew, gives the responses that are here.
-        stage = done if done is not None and is_sound else _write(run, logs, study)
+        kept = run.manifest.stages.prepare
+        stage = kept if kept is not None and is_sound else _write(run, logs, study)
         stage.fingerprints = {name: _confirmed_fingerprint(source) for name, source in sources.items()}
         run.manifest.stages.prepare = stage
     for name, facts in run.manifest.systems.items():
@@ -197,6 +198,9 @@ def _content(manifest: Manifest) -> dict[str, Any]:
 def _enter_facts(run: OpenRun, found: Manifest) -> None:
     """Puts what was found of the logs into the run's manifest, unless it rules the run out."""
     manifest = run.manifest
+    if manifest.stages.prepare is not None and _has_late_events(run, found):
+        console.say("Late events have changed the window, so it is scored again.")
+        manifest.stages.prepare, manifest.fits = None, {}
     if manifest.stages.prepare is not None:
         if _content(found) != _content(manifest):
             raise run.refuse_to_replace("responses", ["the log has changed, or is read differently by this release"])
@@ -204,7 +208,23 @@ def _enter_facts(run: OpenRun, found: Manifest) -> None:
             found.systems[name].training_share = manifest.systems[name].training_share
     manifest.inputs, manifest.systems, manifest.rows = found.inputs, found.systems, found.rows
     if not any(facts.scored for facts in found.systems.values()):
-        raise EmptyWindowError(f"The log has no responses {_period(run.window)}. Check the dates and the export.")
+        lost = sum((Counter(facts.dropped_in_window) for facts in found.systems.values()), Counter())
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in lost.most_common())
+        cause = f"All its rows there are dropped ({reasons})." if lost else "Check the dates and the export."
+        raise EmptyWindowError(f"The log has no responses {_period(run.window)}. {cause}")
+
+
+def _has_late_events(run: OpenRun, found: Manifest) -> bool:
+    """Whether the same logs have gained rows in a window that was only scored. Nothing is lost by scoring it again."""
+    manifest = run.manifest
+    fits_models = any(fit.kind == "fitted" for fit in manifest.fits.values())
+    if run.window.until is None or fits_models or not (run.source or manifest.fits):
+        return False
+    same_logs = [log.logs for log in found.inputs.values()] == [log.logs for log in manifest.inputs.values()]
+    have_grown = all(
+        name in found.systems and found.systems[name].scored >= facts.scored for name, facts in manifest.systems.items()
+    )
+    return same_logs and have_grown and _content(found) != _content(manifest)
 
 
 def _period(window: Window) -> str:

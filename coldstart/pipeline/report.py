@@ -10,7 +10,9 @@ from typing import Any
 from coldstart import console
 from coldstart.monitoring import gates
 from coldstart.monitoring.compare import changes_between
+from coldstart.monitoring.data_checks import data_checks
 from coldstart.monitoring.saved_models import SourceRun
+from coldstart.monitoring.verdicts import summary
 from coldstart.monitoring.window import span
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
@@ -25,7 +27,7 @@ from kt_core.storage import paths
 from kt_core.storage.location import table_of
 from kt_spark.prepare.evidence.account import BAD_ROW, BLANK_ROW
 
-_SETTINGS_THAT_MATTER = {"gates", "fail_on_inconclusive", "max_age", "models", "compare", "max_systems_drawn"}
+_SETTINGS_THAT_MATTER = {"gates", "checks", "fail_on_inconclusive", "max_age", "models", "compare", "max_systems_drawn"}
 
 
 def baseline_of(run: OpenRun) -> RunTables | None:
@@ -41,15 +43,18 @@ def report(run: OpenRun, again: bool = False) -> None:
     with console.stage("report", manifest.timings):
         _check_gate_names(run)
         results, stage = RunTables(run.folder, manifest), Stage(id=stage_id)
-        changes = None
+        changes, checks = None, []
         if baseline is not None:
+            checks = data_checks(baseline, results, run.settings.checks)
             changes = changes_between(baseline, results, run.engines)
             stage.files.append(run.draft.workspace.write_table(paths.table("changes"), table_of(changes, CHANGES)))
         run.engines.stop_meanwhile()
         manifest.depends_on = [run.source.prepared.id] if run.source else []
         if baseline is not None and baseline.ledger.stages.prepare is not None:
             manifest.depends_on.append(baseline.ledger.stages.prepare.id)
-        _publish(run, stage, results, gates.judge(run.settings, results.metrics, changes, _staleness(run, baseline)))
+        _publish(
+            run, stage, results, gates.judge(run.settings, results.metrics, changes, checks, _staleness(run, baseline))
+        )
 
 
 def _stage_id(run: OpenRun, baseline: RunTables | None) -> str:
@@ -68,7 +73,7 @@ def _stage_id(run: OpenRun, baseline: RunTables | None) -> str:
 
 def report_empty_window(run: OpenRun, error: EmptyWindowError) -> None:
     """A run with nothing to score is complete too, so that whatever watches the folder hears of it."""
-    verdicts = gates.summary([], [str(error)], [], False)
+    verdicts = summary([], [], [str(error)], [], False)
     _publish(run, Stage(id=digest(verdicts)), RunTables(run.folder, run.manifest), verdicts)
 
 

@@ -48,7 +48,7 @@ class ModelRequest:
     @classmethod
     def of_saved(cls, source: SourceRun, name: str) -> ModelRequest:
         saved = source.saved_fit(name)
-        return cls.of_model(restore(name, saved.fit), saved)
+        return cls.of_model(restore(name, saved.fit.description), saved)
 
     @classmethod
     def of_given(cls, given: GivenPredictions) -> ModelRequest:
@@ -73,7 +73,9 @@ def requested_models(
     for name in settings.refit:
         if source is None:
             raise SettingsError("refit sets new fits beside frozen ones, so it needs --models-from.")
-        requests[name + REFIT] = ModelRequest.of_model(built.get(name) or restore(name, source.saved_fit(name).fit))
+        requests[name + REFIT] = ModelRequest.of_model(
+            built.get(name) or restore(name, source.saved_fit(name).fit.description)
+        )
     requests |= {name: ModelRequest.of_given(given) for name, given in settings.predictions.items()}
     if not requests:
         raise SettingsError("There is nothing to evaluate. Name a model with --models, or set predictions.")

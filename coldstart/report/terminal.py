@@ -10,6 +10,7 @@ import pandas as pd
 from coldstart.console import show, show_table
 from coldstart.report import tables
 from coldstart.report.findings import findings
+from coldstart.report.health import health
 from coldstart.report.study_findings import across_systems
 from coldstart.report.view import FINDINGS_METRIC, Estimate, has_too_many_systems_to_draw, views_of
 from coldstart.run_tables import RunTables
@@ -43,10 +44,12 @@ def show_results(results: RunTables) -> None:
         show("\nEach system's findings and charts are in the report. For files in figures/, raise max_systems_drawn.")
     verdicts = results.gates
     if verdicts["gates"]:
-        show_table(f"Gates: {verdicts['status']}", gate_table(verdicts["gates"]).head(_ROWS_SHOWN))
+        show_table("Gates", gate_table(verdicts["gates"]).head(_ROWS_SHOWN))
     _show_drops(pd.DataFrame(verdicts["skills_that_dropped"]))
-    for problem in verdicts["stale"]:
-        show(f"\n{problem}")
+    state = health(verdicts, len(results.ledger.systems) > 1)
+    if state.headline:
+        lines = [state.headline, *(f"- {problem.text} {problem.advice}" for problem in state.problems), state.checked]
+        show("\n" + "\n".join(filter(None, lines)))
     show(f"\nReport: {results.folder.root / 'report.html'}")
 
 

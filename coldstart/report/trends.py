@@ -9,9 +9,12 @@ from coldstart.report.exports import to_csv
 from coldstart.report.page import render
 from coldstart.report.tables import Table
 from kt_core.errors import RunFolderError
+from kt_core.storage import paths
+from kt_core.storage.location import Location
+from kt_core.storage.run_folder import require_writable
 
 
-def publish_history(history: History) -> None:
+def publish_history(history: History, out: str | None = None) -> None:
     rows = history.table()
     scored = rows.dropna(subset="model")
     models = list(scored["model"].unique())
@@ -25,9 +28,11 @@ def publish_history(history: History) -> None:
     table = Table("history", "AUC within fold over all responses, by run", shown)
     data = [{"charts": dict(enumerate(specs))}]
     page = render("history.html", table=table._replace(frame=shown[::-1]), data=data, problems=history.problems)
-    (history.folder / "history.html").write_text(page)
-    (history.folder / "history.csv").write_text(to_csv(shown))
     console.show_table(table.title, shown)
-    console.show(f"\nPage: {history.folder / 'history.html'}")
+    folder = history.folder if out is None else Location.of(out)
+    require_writable(folder)
+    (folder / paths.HISTORY_PAGE).write_text(page)
+    (folder / paths.HISTORY_TABLE).write_text(to_csv(shown))
+    console.show(f"\nPage: {folder / paths.HISTORY_PAGE}")
     if history.problems:
         raise RunFolderError("\n".join(["The history leaves out what cannot be read:", *history.problems]))

@@ -22,7 +22,7 @@ from kt_core.ranges import parse_range
 from kt_core.settings import Settings
 from kt_core.storage import paths
 from kt_core.storage.location import Location
-from kt_core.storage.run_folder import RunFolder, new_file
+from kt_core.storage.run_folder import RunFolder, new_file, require_writable
 from kt_core.storage.workspace import Workspace
 from kt_core.training_sample import TrainingSample
 from kt_ray.tasks.predict import Predictor, PredictReceipt
@@ -33,18 +33,18 @@ def write_mastery(run: str, model: str, out: str, raw: Raw, overwrite: bool = Fa
     """With logs in `raw`, for their students; otherwise for the run's own. Returns the number of rows."""
     folder, target = RunFolder.of(run), new_file(out, overwrite)
     manifest = folder.read_manifest()
-    own_fit = manifest.fits.get(model)
-    saved_in = manifest.settings["models_from"] if own_fit and own_fit.kind == "frozen" else run
-    source = SourceRun.open(saved_in)
+    source = SourceRun.holding(folder, manifest, model)
     request = ModelRequest.of_saved(source, model)
-    if own_fit is not None and own_fit.weights != source.manifest.fits[model].weights:
-        raise RunFolderError(f"{source.folder} was fitted again after {folder} used it. Name that run, with the log.")
     settings = settle(raw, {name: manifest.settings[name] for name in ("ray", "spark", "evaluation")})
     # Beside the output, since that is storage which every node of a cluster can reach.
     working = RunFolder(target.parent / f"coldstart-working-{uuid.uuid4().hex[:8]}")
+    require_writable(target.parent)
     try:
         if settings.readings():
-            with opened(settings.model_copy(update={"models_from": saved_in}), folder=working) as new:
+            with opened(
+                settings.model_copy(update={"models_from": str(source.folder), "groups": [], "predictions": {}}),
+                folder=working,
+            ) as new:
                 prepare(new, [request.model] if request.model else [])
                 states = _predict(source, model, request, new.folder, new.manifest, working, new.engines)
                 return _gather(working, states, target, settings)

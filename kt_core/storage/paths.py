@@ -27,6 +27,8 @@ TRIALS = "trials"
 REPORT = "report.html"
 GATES = "gates.json"
 PROMETHEUS = "gates.prom"
+# These two stand in a folder of runs.
+HISTORY_PAGE, HISTORY_TABLE = "history.html", "history.csv"
 
 
 def table(name: str) -> str:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import posixpath
 import re
+import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,13 +66,25 @@ class RunFolder:
                     f"{self} has format version {stored['format_version']}, and this release reads up to "
                     f"{FORMAT_VERSION}. Upgrade kt-coldstart."
                 )
-            if stored["format_version"] == 1:
-                return version_1.migrate(stored, self.root)
-            return Manifest.model_validate(stored)
+            is_old = stored["format_version"] == 1
+            return self._relinked(version_1.migrate(stored, self.root) if is_old else Manifest.model_validate(stored))
         except (ValueError, KeyError, TypeError):
             raise RunFolderError(
                 f"{location} is damaged, or was not written by coldstart. Restore it, or use another folder."
             ) from None
+
+    def _relinked(self, manifest: Manifest) -> Manifest:
+        """If this run was moved together with its source or baseline, it names them where they are now."""
+        settings = manifest.settings
+        was_at = settings.get("out") or str(self)
+        for name in ("models_from", "baseline"):
+            if settings.get(name) and was_at != str(self):
+                way = posixpath.relpath(settings[name], was_at)
+                moved = self.root.at(posixpath.normpath(posixpath.join(self.root.path, way)))
+                with suppress(OSError, ValueError, KeyError, TypeError):
+                    if (moved / MANIFEST).read_json()["stages"]["prepare"]["id"] in manifest.depends_on:
+                        settings[name], settings["out"] = str(moved), str(self)
+        return manifest
 
     def read_finished(self) -> Manifest:
         manifest = self.read_manifest()
@@ -155,6 +170,23 @@ class RunFolder:
             f"{self.root / file.path} is missing or damaged ({reason}). "
             "Restore it, or repeat the `coldstart run` command that made this run, which rebuilds what is damaged."
         )
+
+
+def is_run(folder: Location) -> bool:
+    try:
+        return bool((folder / MANIFEST).read_json()["product"] == PRODUCT)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def require_writable(folder: Location) -> None:
+    probe = folder / f".{uuid.uuid4().hex}.partial"
+    try:
+        probe.write_bytes(b"")
+        probe.remove()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise RunFolderError(f"Cannot write to {folder}: {reason}. Name another place with --out.") from None
 
 
 def new_file(path: str, overwrite: bool) -> Location:

@@ -26,6 +26,13 @@ class Prediction:
     p: NDArray[np.float64]
     p_mastered: NDArray[np.float64] | None = None
 
+    def at(self, rows: Any) -> Prediction:
+        return Prediction(self.p[rows], None if self.p_mastered is None else self.p_mastered[rows])
+
+
+# Predicts the given rows of some histories. The rows are any NumPy index.
+RowPredictor = Callable[[Histories, Any], Prediction]
+
 
 class Model(ABC):
     """A frozen dataclass whose fields are the model's settings. It holds no data and no fitted state."""
@@ -36,6 +43,8 @@ class Model(ABC):
     uses_gpu: ClassVar[bool] = False
     # True: `predict` is also given the skills that training never met. False: those get the fallback.
     predicts_new_skills: ClassVar[bool] = False
+    # True: a row's prediction is the same whatever other rows share its response, so many candidates can share one.
+    predicts_rows_apart: ClassVar[bool] = False
     # The names of weights that have a value for each skill, or for each item, and are to be reported as parameters.
     by_skill: ClassVar[tuple[str, ...]] = ()
     by_item: ClassVar[tuple[str, ...]] = ()
@@ -51,6 +60,10 @@ class Model(ABC):
         `data` numbers skills and items as `train` did. Unless the model `predicts_new_skills`, it holds no skill
         that `train` lacked.
         """
+
+    def predictor(self, weights: Weights) -> RowPredictor:
+        """For many small predictions with one fit. A model may do its set-up once, and skip the rows not asked for."""
+        return lambda data, rows: self.predict(weights, data).at(rows)
 
     def bounds(self) -> dict[str, tuple[float, float]]:
         """The limits within which parameters were sought, so that the report can mark those on one."""

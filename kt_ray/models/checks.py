@@ -86,7 +86,8 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
         renamed = replace(test, skills=np.array(["new", "newer", *test.skills[2:]], object))
         with_new_skills = _Trial(fitted, renamed)
         with_new_skills.check_cuts(np.arange(STUDENTS), 1 + rng.integers(test.position[test.offsets[1:] - 1]))
-        for student in np.arange(7)[:, None]:
+        # Alone in a batch, these have the second new skill without the first.
+        for student in np.setdiff1d(*(test.student()[test.skill == k] for k in (1, 0)))[:7, None]:
             with_new_skills.require_same(_BATCH, renamed.select(student), test.rows_of(student)[0], _TOLERANCE)
 
     last_rows = test.offsets[1:] - 1

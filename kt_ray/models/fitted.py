@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kt_core.errors import ColdstartError
-from kt_ray.models.base import Model, Prediction, Weights
-from kt_ray.models.histories import UNKNOWN, Histories, index_in
+from kt_ray.models.base import Model, Prediction, RowPredictor, Weights
+from kt_ray.models.histories import UNKNOWN, Histories, codes_of, index_in
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,40 @@ class Fitted:
             elif name in self.model.by_item:
                 yield from ((skill, own, name, one) for own, one in zip(self.items, value.tolist(), strict=True))
 
+    @cached_property
+    def _codes(self) -> tuple[dict[str, int], dict[str, int]]:
+        return codes_of(self.skills), codes_of(self.items)
+
+    @cached_property
+    def _predictor(self) -> RowPredictor:
+        return predictor_of(self.model, self.weights)
+
+    @property
+    def _takes_new_skills(self) -> bool:
+        return self.model.predicts_new_skills and self.may_predict_new_skills
+
+    def _recoded(self, data: Histories) -> Histories:
+        """With skills and items numbered as in training. New skills come after those, or else are UNKNOWN."""
+        data = data.compact()
+        skill, item = map(index_in, (data.skills, data.items), self._codes)
+        new = np.flatnonzero((skill[:-1] == UNKNOWN) & self._takes_new_skills)
+        skill[new] = self.skills.size + np.arange(new.size)
+        skills = np.concatenate([self.skills, data.skills[new]])
+        return replace(
+            data, skill=skill[data.skill], skills=skills, item=item[data.item], items=self.items, n_new_skills=new.size
+        )
+
+    def predict_rows(self, data: Histories, rows: NDArray[np.int64]) -> Prediction:
+        """The same as `predict(data).at(rows)`, for a fit that is asked many times."""
+        if not self._takes_new_skills:
+            return self.predict(data).at(rows)
+        made = self._predictor(self._recoded(data), rows)
+        _check_probabilities(self.model, made.p, rows.size)
+        return made
+
     def predict(self, data: Histories) -> Prediction:
         """A probability for each row; but NaN where training never met the skill, if the model cannot predict those."""
-        if self.model.predicts_new_skills and self.may_predict_new_skills:
-            return self._checked(data.compact().recode_keeping_new_skills(self.skills, self.items))
-        data = data.compact().recode(self.skills, self.items)
+        data = self._recoded(data)
         known = data.skill != UNKNOWN
         if known.all():
             return self._checked(data)
@@ -70,14 +100,35 @@ class NumbersBySkill:
     is_fitted: NDArray[np.bool_]
     values: dict[str, NDArray[np.float64]]
 
+    @classmethod
+    def of(cls, fits: Fits) -> NumbersBySkill:
+        codes = {skill: code for code, skill in enumerate(dict.fromkeys(skill for skill, _ in fits))}
+        is_fitted = np.zeros((len(codes) + 1, max(fold for _, fold in fits) + 1), np.bool_)
+        values = {name: np.full(is_fitted.shape, np.nan) for name in next(iter(fits.values())).weights}
+        for (skill, fold), fitted in fits.items():
+            is_fitted[codes[skill], fold] = True
+            for name, value in fitted.weights.items():
+                values[name][codes[skill], fold] = value
+        return cls(np.array(list(codes), object), is_fitted, values)
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        return codes_of(self.skills)
+
     def predict(self, model: Model, data: Histories, folds: NDArray[Any]) -> Prediction:
         """`data` has a history for each student and skill, in these folds. Where there is no fit, it gives NaN."""
-        cell = (index_in(data.skills, self.skills)[data.skill[data.offsets[:-1]]], folds)
+        cell = (index_in(data.skills, self._codes)[data.skill[data.offsets[:-1]]], folds)
         made = model.predict({name: values[cell] for name, values in self.values.items()}, data)
         known = np.repeat(self.is_fitted[cell], np.diff(data.offsets))
         _check_probabilities(model, made.p[known], int(known.sum()))
         mastered = np.nan if made.p_mastered is None else made.p_mastered
         return Prediction(np.where(known, made.p, np.nan), np.where(known, mastered, np.nan))
+
+
+def predictor_of(model: Model, weights: Weights) -> RowPredictor:
+    """A subclass that writes its own `predict` must not be served by the `predictor` of its parent."""
+    owner = next(kind for kind in type(model).__mro__ if {"predict", "predictor"} & vars(kind).keys())
+    return model.predictor(weights) if "predictor" in vars(owner) else Model.predictor(model, weights)
 
 
 def _check_probabilities(model: Model, p: NDArray[np.float64], n_rows: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,13 +86,13 @@ class Histories:
 
     def select(self, students: NDArray[np.int64]) -> Histories:
         """These students, in the order given."""
-        return self._take(*self.rows_of(students))
+        return self.take(*self.rows_of(students))
 
     def where(self, keep: NDArray[np.bool_]) -> Histories:
         """These rows. A student left with none is left out."""
         rows = np.flatnonzero(keep)
         offsets = np.searchsorted(rows, self.offsets)
-        return self._take(rows, offsets[run_starts(offsets)])
+        return self.take(rows, offsets[run_starts(offsets)])
 
     def chunks(self, responses: int) -> Histories:
         """The same rows, with each history cut into pieces of at most this many responses."""
@@ -104,7 +105,7 @@ class Histories:
         """Each student's rows on each skill as a history of its own, and where its rows came from."""
         student, rows = self.student(), sorting_within(self.skill)
         rows = rows[sorting_within(student[rows])]
-        return self._take(rows, np.append(np.flatnonzero(run_starts(student, self.skill[rows])), rows.size)), rows
+        return self.take(rows, np.append(np.flatnonzero(run_starts(student, self.skill[rows])), rows.size)), rows
 
     def compact(self) -> Histories:
         """The same rows, naming only the skills and items that occur in them."""
@@ -118,12 +119,8 @@ class Histories:
         skill = index_in(self.skills, skills)[self.skill]
         return replace(self, skill=skill, skills=skills, item=index_in(self.items, items)[self.item], items=items)
 
-    def recode_keeping_new_skills(self, skills: NDArray[np.object_], items: NDArray[np.object_]) -> Histories:
-        """The same, but the skills that `skills` lacks are listed after it."""
-        new = self.skills[index_in(self.skills, skills)[:-1] == UNKNOWN]
-        return replace(self.recode(np.concatenate([skills, new]), items), n_new_skills=new.size)
-
-    def _take(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Histories:
+    def take(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Histories:
+        """These rows, as the histories that these offsets mark out."""
         columns = (self.position, self.skill, self.item, self.time, self.correct)
         position, skill, item, time, correct = (column.take(rows) for column in columns)
         before, after = (type(own)({name: own[name].take(rows) for name in own}) for own in (self.before, self.after))
@@ -131,8 +128,12 @@ class Histories:
         return Histories(offsets, position, skill, item, time, correct, *names, before, after, self.n_new_skills)  # type: ignore[arg-type]
 
 
-def index_in(names: NDArray[np.object_], known: NDArray[np.object_]) -> NDArray[np.int32]:
-    index = {name: code for code, name in enumerate(known.tolist())}
+def codes_of(names: NDArray[np.object_]) -> dict[str, int]:
+    return {name: code for code, name in enumerate(names.tolist())}
+
+
+def index_in(names: NDArray[np.object_], known: NDArray[np.object_] | Mapping[str, int]) -> NDArray[np.int32]:
+    index = known if isinstance(known, Mapping) else codes_of(known)
     # The extra last entry is the one that a code of UNKNOWN looks up.
     return np.array([*(index.get(name, UNKNOWN) for name in names.tolist()), UNKNOWN], dtype=np.int32)
 

@@ -85,9 +85,12 @@ def predict_responses(
                 if held_out.size and (skill, fold) in fits:
                     fits[skill, fold].predict_into(p, mastered, histories, held_out, rows)
     fallback = np.isnan(p)
-    opportunity = np.minimum(responses["opportunity"].to_numpy()[fallback], fallback_rates.shape[1])
-    p[fallback] = fallback_rates[folds[fallback], opportunity - 1]
+    p[fallback] = fallback_at(fallback_rates, folds[fallback], responses["opportunity"].to_numpy()[fallback])
     return Predicted(p, mastered, fallback)
+
+
+def fallback_at(rates: NDArray[np.float64], fold: Any, opportunity: NDArray[Any]) -> NDArray[np.float64]:
+    return np.asarray(rates[fold, np.minimum(opportunity, rates.shape[1]) - 1])
 
 
 def _codes(column: pa.ChunkedArray) -> tuple[NDArray[np.int32], NDArray[np.object_]]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kt_ray.models.base import Model, Prediction, Weights, split_off_validation
-from kt_ray.models.fitted import fit
+from kt_ray.models.base import Model, Prediction, RowPredictor, Weights, split_off_validation
+from kt_ray.models.fitted import fit, predictor_of
 from kt_ray.models.histories import Histories
 
 _VALIDATION_SHARE = 0.2
@@ -29,6 +29,7 @@ class Tuned(Model):
     uses_gpu = _of_candidates("uses_gpu")
     predicts_on_gpu = _of_candidates("predicts_on_gpu")
     predicts_new_skills = _of_candidates("predicts_new_skills")
+    predicts_rows_apart = _of_candidates("predicts_rows_apart")
     by_skill = _of_candidates("by_skill")
     by_item = _of_candidates("by_item")
 
@@ -50,3 +51,6 @@ class Tuned(Model):
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
         return self.candidates[int(weights["candidate"])].predict(weights, data)
+
+    def predictor(self, weights: Weights) -> RowPredictor:
+        return predictor_of(self.candidates[int(weights["candidate"])], weights)

@@ -58,12 +58,13 @@ def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fit
 
 
 def load(saved: SavedFit, model: Model, system: str) -> Fits | NumbersBySkill:
+    """All that predicting needs, in its quickest form."""
     parts = [part for part in saved.fit.parts if part.system == system and part.folds != (ALL_STUDENTS,)]
     if predicts_all_skills_at_once(model):
         numbers = pa.concat_tables([PARAMETERS.empty_table(), *(read_parameters(saved, part) for part in parts)])
         if len(numbers):
             return _by_skill(numbers.filter(numbers["fold"].is_valid()))
-    return {key: fitted for part in parts for key, fitted in _load_part(saved, model, part).items()}
+    return {key: fitted for part in parts for key, fitted in load_part(saved, model, part).items()}
 
 
 def _by_skill(numbers: pa.Table) -> NumbersBySkill:
@@ -89,7 +90,7 @@ def _file(part: FitPart, ending: str) -> StoredFile:
     return next(file for file in part.within(paths.MODELS) if file.path.endswith(ending))
 
 
-def _load_part(saved: SavedFit, model: Model, part: FitPart) -> Fits:
+def load_part(saved: SavedFit, model: Model, part: FitPart) -> Fits:
     file = _file(part, "safetensors")
     try:
         arrays = safetensors.load(saved.run.read_bytes(file))

@@ -171,7 +171,7 @@ class Decoder:
             if pa.types.is_dictionary(values.type):
                 values = values.dictionary_decode()
             if not (role == "timestamp" and is_number_or_time(values.type)):
-                values = self._spelled(role, as_text(values, name, is_id=role in _ID_ROLES), values.type)
+                values = self.text_of(role, name, values)
             if name not in (FILE_NAME, ROW_NUMBER):
                 blank = pc.and_(blank, values.is_null())
             if role == "timestamp":
@@ -187,11 +187,13 @@ class Decoder:
         bookkeeping = [batch["file"], batch["row"], blank, *times, problem]
         return pa.RecordBatch.from_arrays([*bookkeeping, *roles.values()], schema=self.schema)
 
-    def _spelled(self, role: str, text: pa.Array, stored_as: pa.DataType) -> pa.Array:
+    def text_of(self, role: str, name: str, values: pa.Array) -> pa.Array:
+        """The column of this name, as trimmed text in one spelling."""
         is_id = role in _ID_ROLES
+        text = as_text(values, name, is_id=is_id)
         if role.startswith("feature:"):
             return pc.if_else(pc.is_in(text, pa.array(self.missing_values, pa.string())), None, text)
-        if pa.types.is_integer(stored_as) or not (is_id or role.partition(":")[0] in _NAME_ROLES):
+        if pa.types.is_integer(values.type) or not (is_id or role.partition(":")[0] in _NAME_ROLES):
             return text
         if role not in _LIST_ROLES and contains(text, LIST_SEPARATOR):
             text = pc.replace_substring(text, LIST_SEPARATOR, USUAL_SEPARATOR)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
 from itertools import islice
@@ -12,6 +13,7 @@ from kt_core.errors import InputError, SettingsError, suggest
 from kt_core.settings import Reading
 from kt_core.storage.location import Location
 from kt_spark.logs.decode import Decoder, header_of
+from kt_spark.logs.file_times import ByWindow, by_window
 from kt_spark.logs.files.archives import unpacked
 from kt_spark.logs.files.container import Container, Share
 from kt_spark.logs.files.headers import places_of
@@ -58,10 +60,13 @@ def open_source(
 
     all_side_tables = [table for format in FORMATS for table in format.side_tables]
     candidates = [file for file in files if not is_side(file, all_side_tables)] or files
+    present = _columns_in(candidates, {named[role] for role in study.optional_roles}, search, reading)
+    search = replace(search, optional=[role for role in study.optional_roles if named[role] in present])
     first, container, layout = _first_layout(candidates, search, reading)
     own = list(layout.format.side_tables)
     log_files = [file for file in files if file is first or not (own and is_side(file, own))]
     reader = _reader(reading, study, search, layout, first.location, files)
+    log_files, in_window, late = _by_window(log_files, reader, study)
     used = {file.location.path for file in log_files}
     stored = [file for file in stored if file.location.path in used]
     snapshot = Snapshot.of([*stored, *(file.stored_file for file, _ in reader.side_tables.values())])
@@ -69,11 +74,44 @@ def open_source(
         "files": len(log_files),
         "bytes": sum(file.size for file in stored),
         "skipped_files": skipped,
+        "files_after_until": len(late),
         "skill_models": list(skill_models(container.header)),
         "fingerprint": snapshot.fingerprint,
     }
     rough_rows = sum(file.rough_rows for file in log_files)
-    return Source(reader, log_files, None, description, rough_rows, snapshot, container.row_word)
+    late_rows = sum(times.rows or 0 for times in late)
+    return Source(reader, log_files, None, description, rough_rows, snapshot, container.row_word, in_window, late_rows)
+
+
+def _by_window(files: list[LogFile], reader: Reader, study: Study) -> ByWindow:
+    """An event of xAPI or Caliper may amend an earlier one, so all their files are read."""
+    layout = reader.layout
+    if (study.since, study.until) == (None, None) or "timestamp" not in layout.columns or layout.format.references:
+        return ByWindow(files, files, [])
+    has_order = "order" in layout.columns
+    return by_window(files, layout.columns["timestamp"], reader.decoder.clock, study.since, study.until, has_order)
+
+
+def columns_among(reading: Reading, names: Collection[str]) -> set[str]:
+    """Those of these columns that some file of the log has. A table of the catalog is taken to have them all."""
+    if any(log.startswith(_CATALOG) for log in reading.logs):
+        return set(names)
+    search = ColumnSearch(reading.columns.model_dump(exclude_none=True) | {name: name for name in names})
+    return _columns_in(
+        unpacked(list_files(reading.logs), search.count_known, reading.sheets).files, names, search, reading
+    )
+
+
+def _columns_in(files: list[LogFile], names: Collection[str], search: ColumnSearch, reading: Reading) -> set[str]:
+    """The newest files are looked at first, since that is where a new column is."""
+    found: set[str] = set()
+    for file in reversed(files):
+        if len(found) == len(names):
+            break
+        with suppress(InputError):  # If the file is needed, reading it will say what is wrong.
+            header = header_of(_open(file, search, reading), file)
+            found |= {name for name in names if places_of(name, [*header, FILE_NAME, ROW_NUMBER])}
+    return found
 
 
 def _first_layout(files: list[LogFile], search: ColumnSearch, reading: Reading) -> tuple[LogFile, Container, Layout]:

@@ -83,6 +83,8 @@ class Source:
     # Of its files and side tables. None for a table of the catalog, whose changes nothing shows.
     snapshot: Snapshot | None
     row_word: str = "row"
+    files_in_window: list[LogFile] | None = None  # Those that may have rows from `since` on, if that is known.
+    rows_after_until: int = 0  # Of the files that are not read, as far as their statistics show.
 
     def where(self, file: int, row: int) -> str:
         if self.catalog_table is not None:

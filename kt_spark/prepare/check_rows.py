@@ -24,7 +24,7 @@ from kt_spark.logs.source import Reader
 from kt_spark.logs.values.dates import Clue
 from kt_spark.logs.values.ids import has_lost_digits, loose_dictionary
 from kt_spark.logs.values.outcomes import BLANK_WORDS, Scores, scores_of
-from kt_spark.logs.values.skills import skills_in
+from kt_spark.logs.values.skills import named_skills
 from kt_spark.logs.values.times import is_calendar_time
 from kt_spark.prepare.evidence.account import AFTER_UNTIL, BAD_ROW, BLANK_ROW, INACTIVE
 from kt_spark.prepare.evidence.tally import Tally, by_system
@@ -85,7 +85,7 @@ class RowRules:
         numbers_of_rows = {"student_hash": student, "order_value": order, "whole_order": whole_order}
         log |= {name: pa.array(values) for name, values in numbers_of_rows.items()}
         log |= {"system": system, "given_system": log.get("system", system)}
-        keep = _undropped(system, reasons, tally)
+        keep = _undropped(system, log["time"], reasons, tally)
         if not keep.all():
             log = {role: column.filter(keep) for role, column in log.items()}
         return self._judge(log, tally)
@@ -122,7 +122,7 @@ class RowRules:
         score, is_hint, no_outcome = scores
         is_partial = (score > 0) & (score < 1)
         cells = log["skill"].dictionary_encode()
-        named = [self._skills(cell) for cell in cells.dictionary.to_pylist()]
+        named = [named_skills(cell, reading) for cell in cells.dictionary.to_pylist()]
         has_no_skill = ~mask(pa.array(list(map(bool, named)), pa.bool_()).take(cells.indices))
         skills = self._kept_skills(named).take(cells.indices)
         if self.reader.is_separator_open or reading.ids == "loose":
@@ -163,13 +163,10 @@ class RowRules:
         }
         # A row that could not be split into its columns is bad, whatever seems to be in them.
         is_whole = mask(log["problem"].is_null())
-        rows = rows.filter(_undropped(rows.system, {name: found & is_whole for name, found in reasons.items()}, tally))
+        reasons = {name: found & is_whole for name, found in reasons.items()}
+        rows = rows.filter(_undropped(rows.system, rows.time, reasons, tally))
         count_bad(rows, tally)
         return rows
-
-    def _skills(self, cell: str) -> list[str]:
-        reading = self.reader.reading
-        return [skill for skill in skills_in(cell, str(reading.skill_separator)) if skill not in reading.missing_values]
 
     def _kept_skills(self, named: list[list[str]]) -> pa.Array:
         """Without placeholders, and spelled as the settings or the saved models have them."""
@@ -255,16 +252,16 @@ def _orders(text: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     return order, whole
 
 
-def _undropped(systems: pa.Array, reasons: dict[str, Mask], tally: Tally) -> Mask:
+def _undropped(systems: pa.Array, times: pa.Array, reasons: dict[str, Mask], tally: Tally) -> Mask:
     """The rows that no reason applies to. Each other row is counted under the first that does."""
     keep = np.ones(len(systems), np.bool_)
     for reason, applies in reasons.items():
-        tally.drop(systems, applies & keep, reason)
+        tally.drop(systems, times, applies & keep, reason)
         keep &= ~applies
     return keep
 
 
 def count_bad(rows: Rows, tally: Tally) -> None:
     is_bad = mask(rows.problem.is_valid())
-    tally.drop(rows.system, is_bad, BAD_ROW)
+    tally.drop(rows.system, rows.time, is_bad, BAD_ROW)
     tally.remember(BAD_ROW, rows, is_bad, rows.problem)

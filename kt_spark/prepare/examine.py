@@ -33,7 +33,7 @@ from kt_spark.prepare.check_rows import RowRules, student_hashes
 from kt_spark.prepare.clusters import Clusters, find_clusters
 from kt_spark.prepare.decisions import Decisions, with_restarting_order
 from kt_spark.prepare.draw_samples import outline_of
-from kt_spark.prepare.evidence.account import Account
+from kt_spark.prepare.evidence.account import AFTER_UNTIL, Account
 from kt_spark.prepare.evidence.clues import file_order
 from kt_spark.prepare.evidence.settle_times import settled_clock
 from kt_spark.prepare.evidence.tally import Tally, by_system
@@ -204,6 +204,8 @@ def _active_students(engine: Engine, source: Source, study: Study) -> Hashes | N
     reader = source.reader
     if reader.layout.format.derive is None:  # Then no other column bears on these two.
         source = source.narrowed(("student", "timestamp"))
+    if source.files_in_window:
+        source = replace(source, files=source.files_in_window)
 
     def in_window(batches: Iterator[pa.RecordBatch]) -> Iterator[Hashes]:
         for log in reader.derived(batches):
@@ -220,7 +222,7 @@ def _shuffle(engine: Engine, system: str, source: Source, study: Study) -> _Shuf
     destinations = engine.tasks_for(n_rows, ROWS_PER_BLOCK)
 
     def send(batches: Iterator[pa.RecordBatch]) -> Iterator[Parcel]:
-        tally = Tally(page_ends=rules.reader.decoder.page_ends)
+        tally = Tally(since=study.since, page_ends=rules.reader.decoder.page_ends)
         checked = (rules.apply(log, tally).to_table() for log in rules.reader.derived(batches))
         # With many destinations, one batch would be cut into parcels that cost more than their rows.
         for rows in _gathered(checked, _ROWS_PER_PARCEL * destinations):
@@ -229,7 +231,10 @@ def _shuffle(engine: Engine, system: str, source: Source, study: Study) -> _Shuf
         yield TO_DRIVER, tally
 
     exchange = Exchange(source.scan(engine, send), destinations)
-    return _Shuffled(source, exchange, Tally.of(exchange.reports()))
+    tally = Tally.of(exchange.reports())
+    if source.rows_after_until and "system" not in source.reader.layout.columns:
+        tally.accounts[system].dropped[AFTER_UNTIL] += source.rows_after_until
+    return _Shuffled(source, exchange, tally)
 
 
 def _gathered(tables: Iterator[pa.Table], n_rows: int) -> Iterator[pa.Table]:

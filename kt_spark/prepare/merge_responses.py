@@ -84,8 +84,8 @@ def merge(ordered: Ordered, reader: Reader, logged_roles: list[str], tally: Tall
 
     count_bad(rows, tally)
     is_duplicate = ~adds_skill & ~is_bad
-    tally.drop(rows.system, is_duplicate, "duplicate")
-    tally.drop(rows.system, adds_skill & ~is_bad & ~_first_of_each(entry_row, response), "merged")
+    tally.drop(rows.system, rows.time, is_duplicate, "duplicate")
+    tally.drop(rows.system, rows.time, adds_skill & ~is_bad & ~_first_of_each(entry_row, response), "merged")
     _count_repeats(ordered, is_duplicate & ~ordered.is_by_order & (told_apart < 0), tally)
 
     responses = Responses(

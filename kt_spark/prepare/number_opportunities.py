@@ -43,7 +43,7 @@ class Block:
 
 def number_block(table: pa.Table, reader: Reader, study: Study, decisions: Decisions) -> Block:
     """The tally counts what becomes of the rows that were not bad on arrival."""
-    tally, rows = Tally(), Rows.from_table(table)
+    tally, rows = Tally(since=study.since), Rows.from_table(table)
     was_bad = mask(rows.problem.is_valid())
     ordered = in_order(rows.filter(~was_bad), reader, decisions, tally)
     responses, contradicting = merge(ordered, reader, list(study.logged_roles), tally)
@@ -57,8 +57,8 @@ def number_block(table: pa.Table, reader: Reader, study: Study, decisions: Decis
     retry = is_retry & (drops_retries | (reader.reading.retries in ("first", "first_ever")))
     patterns = find_copies.patterns(responses)
     copied = find_copies.is_copy(patterns, decisions.copies, len(systems)) & ~retry
-    tally.drop(systems, retry, "retry")
-    tally.drop(systems, copied, "copied_answer")
+    tally.drop(systems, responses.rows.time, retry, "retry")
+    tally.drop(systems, responses.rows.time, copied, "copied_answer")
 
     keep = ~(retry | copied)
     _count_kinds(responses, keep, is_retry, reader, tally)
@@ -130,7 +130,7 @@ def _placed_in_window(responses: Responses, study: Study, decisions: Decisions, 
             is_late_student = np.isin(np.asarray(responses.rows.student_hash), decisions.late_students)
             may_be_late = mask(time.is_null()) | (is_last & is_late_student)
     scored = np.ones(len(time), np.bool_) if study.since is None else mask(pc.greater_equal(time, study.since))
-    tally.drop(responses.rows.system, may_be_late, "blank_time_near_until")
+    tally.drop(responses.rows.system, time, may_be_late, "blank_time_near_until")
     return responses.where(~may_be_late), scored[~may_be_late]
 
 

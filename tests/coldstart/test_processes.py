@@ -169,7 +169,7 @@ def test_a_disk_that_fills_at_any_stage_loses_nothing(finished, log_file, tmp_pa
         log, disk, kept = sys.argv[1:]
         subprocess.run(["mount", "-t", "tmpfs", "tmpfs", disk], check=True)
         with coldstart.session():
-            for kilobytes in (32, *range(400, 1200, 80), 16384):
+            for kilobytes in (32, *range(400, 1500, 80), 16384):
                 subprocess.run(["mount", "-o", f"remount,size={kilobytes}k", disk], check=True)
                 with contextlib.redirect_stderr(io.StringIO()) as said, contextlib.redirect_stdout(io.StringIO()):
                     status = run_command(["run", log, "--out", disk, "--models", "pfa", "--set", "groups=school"])
@@ -184,7 +184,7 @@ def test_a_disk_that_fills_at_any_stage_loses_nothing(finished, log_file, tmp_pa
     *failures, last = command(
         *private, sys.executable, "-c", script, log_file, tmp_path / "disk", tmp_path / "run"
     ).stdout.splitlines()
-    stages = [re.fullmatch(r"1 (\w+): started Error: a disk is full.*", line) for line in failures]
+    stages = [re.fullmatch(r"1 (\w+): (?:started|done in \S+ s) Error: a disk is full.*", line) for line in failures]
     assert list(dict.fromkeys(stage and stage[1] for stage in stages)) == ["prepare", "fit", "evaluate", "report"], (
         failures
     )

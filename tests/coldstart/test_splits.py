@@ -116,7 +116,11 @@ def test_repeats_are_the_runs_of_successive_seeds(spark, classes, tmp_path, spli
 def test_students_with_no_ids_keep_their_twins_in_every_repeat(spark, data, tmp_path):
     twice = tmp_path / "twice.csv"
     twice.write_text(2 * (data / "formats/sequences/dkvmn_three_line.csv").read_text())
-    responses = coldstart.run(twice, tmp_path / "run", models="pfa", repeats=2, copied_answers="keep").trials["repeat-2"].responses
+    responses = (
+        coldstart.run(twice, tmp_path / "run", models="pfa", repeats=2, copied_answers="keep")
+        .trials["repeat-2"]
+        .responses
+    )
     students = responses.sort_values("position").groupby("student").agg({"skill": tuple, "fold": "first"})
     assert (students.groupby("skill")["fold"].nunique() == 1).all() and students["fold"].nunique() == 5
 

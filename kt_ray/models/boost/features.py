@@ -82,7 +82,7 @@ def learn(train: Histories, rng: np.random.Generator) -> tuple[Weights, Array, A
     for k in np.unique(part):
         of_others, own = tables(row_part != k), train.select(np.flatnonzero(part == k))
         is_hidden = hidden_in_part[own.skill] == k
-        found += [features(of_others, own), features(of_others, _as_new(own, is_hidden))[is_hidden]]
+        found += [features(of_others, own), features(of_others, _as_new(own, is_hidden), is_hidden)]
         answers += [own.correct, own.correct[is_hidden]]
     return tables(np.ones(train.n_rows, np.bool_)), np.concatenate(found), np.concatenate(answers)
 
@@ -151,12 +151,11 @@ def _related(train: Histories, rows: Array, residual: Array, rank: Array) -> Arr
     return related
 
 
-def features(tables: Weights, data: Histories) -> Array:
+def features(tables: Weights, data: Histories, rows: Any = slice(None)) -> Array:
     """(row, feature). The first is the Elo logit that the trees correct, and the last are any categories."""
     context = _Context(data)
-    item = tables["item"][context.item]
     skill_ease = data.of_skill(tables["skill_ease"], new=tables["skill_ease"].mean())
-    ease = skill_ease + item[:, 0]
+    ease = skill_ease + tables["item"][context.item, 0]
     ratings = _ELO.ratings(data, ease)
     elo = ease + ratings.sum(axis=1)
     own_skill = (skill_ease, data.of_skill(tables["skill_rows"], new=0), context.after)
@@ -173,16 +172,17 @@ def features(tables: Weights, data: Histories) -> Array:
         tables["related"],
         data.items.size + 1,
     )
-    last_item = tables["item"][context.last_item][:, [0, 5]]
-    columns = [elo, ease, ratings, *own_skill, item, last_item, *_looked_up(tables, context), history]
+    item, last_item = tables["item"][context.item[rows]], tables["item"][context.last_item[rows]][:, [0, 5]]
     numbers, categories = other_columns.encode(tables, data)
-    columns += [numbers, *(np.where(number < 0, np.nan, number) for number, _ in categories)]
+    first = [column[rows] for column in (elo, ease, ratings, *own_skill)]
+    last = [history, numbers, *(np.where(number < 0, np.nan, number) for number, _ in categories)]
+    columns = [*first, item, last_item, *_looked_up(tables, context, rows), *(column[rows] for column in last)]
     return np.column_stack(columns).astype(np.float32)
 
 
-def _looked_up(tables: Weights, context: _Context) -> Iterator[Array]:
-    for name, key in context.keys.items():
-        known = tables[f"{name}.keys"]
+def _looked_up(tables: Weights, context: _Context, rows: Any) -> Iterator[Array]:
+    for name, keys in context.keys.items():
+        key, known = keys[rows], tables[f"{name}.keys"]
         at = np.minimum(np.searchsorted(known, key), known.size - 1)
         found = tables[name][at] * ((known[at] == key) & (key >= 0))[:, None]
         yield found if name.endswith("pair") else found[:, 0]

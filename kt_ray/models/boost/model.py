@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from kt_ray.models.base import Model, Prediction, Weights, require_positive, sigmoid
+from kt_ray.models.base import Model, Prediction, RowPredictor, Weights, require_positive, sigmoid
 from kt_ray.models.histories import Histories
 from kt_ray.models.logistic.elo import Elo
 
@@ -71,14 +71,21 @@ class Boost(Model):
         return tables | elo | learned
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
+        return self.predictor(weights)(data, slice(None))
+
+    def predictor(self, weights: Weights) -> RowPredictor:
         import lightgbm
 
         from kt_ray.models.boost import features as boost_features
 
-        features = boost_features.features(weights, data)
         trees = lightgbm.Booster(model_str=weights["trees"].tobytes().decode())
-        p = sigmoid(features[:, 0] + trees.predict(features, raw_score=True, num_threads=1))
-        if share := weights.get("share_of_elo"):  # A fit of format version 1 has none.
-            of_elo = {name.removeprefix(_ELO): value for name, value in weights.items() if name.startswith(_ELO)}
-            p += share * (Elo().predict(of_elo, data).p - p)
-        return Prediction(p)
+        of_elo = {name.removeprefix(_ELO): value for name, value in weights.items() if name.startswith(_ELO)}
+
+        def predict(data: Histories, rows: Any) -> Prediction:
+            features = boost_features.features(weights, data, rows)
+            p = sigmoid(features[:, 0] + trees.predict(features, raw_score=True, num_threads=1))
+            if share := weights.get("share_of_elo"):  # A fit of format version 1 has none.
+                p += share * (Elo().predict(of_elo, data).p[rows] - p)
+            return Prediction(p)
+
+        return predict

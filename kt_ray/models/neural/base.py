@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
-from kt_ray.models.base import Model, Prediction, Weights
+from kt_ray.models.base import Model, Prediction, RowPredictor, Weights
 from kt_ray.models.histories import Histories
 from kt_ray.models.neural.recipe import Recipe
 from kt_ray.models.shards import Shards
@@ -25,12 +27,20 @@ class NeuralModel(Recipe):
         return training.fit(self, shards, rng)
 
     def predict(self, weights: Weights, data: Histories) -> Prediction:
+        return self.predictor(weights)(data, slice(None))
+
+    def predictor(self, weights: Weights) -> RowPredictor:
         from kt_ray.models.neural import training
 
-        seen, rows = self.as_seen(data)
-        p = np.empty(data.n_rows)
-        p[rows] = training.predict(self, weights, seen)
-        return Prediction(p)
+        network_for = cache(partial(training.trained_network, self, weights))
+
+        def predict(data: Histories, rows: Any) -> Prediction:
+            seen, places = self.as_seen(data)
+            p = np.empty(data.n_rows)
+            p[places] = training.predict(network_for(data.n_known_skills, data.items.size), seen)
+            return Prediction(p[rows])
+
+        return predict
 
     @property
     def predicts_on_gpu(self) -> bool:

@@ -22,6 +22,7 @@ class Recipe(Model):
     # True if the network pads a batch to its longest history. Batches are then made of like lengths.
     pads: ClassVar[bool] = False
     predicts_new_skills: ClassVar[bool] = True
+    predicts_rows_apart: ClassVar[bool] = True
     # The network's parameters that have rows for each skill. A new skill gets the mean of the others' rows.
     skill_tables: ClassVar[tuple[str, ...]] = ()
     predicts_in_double: ClassVar[bool] = True

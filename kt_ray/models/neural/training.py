@@ -150,16 +150,18 @@ def rows_of(table: torch.Tensor, index: NDArray[Any]) -> torch.Tensor:
     return table.index_select(0, torch.as_tensor(index, dtype=torch.int64, device=table.device))
 
 
-def predict(model: Recipe, weights: Weights, data: Histories) -> NDArray[np.float64]:
-    n_known = data.n_known_skills
+def trained_network(model: Recipe, weights: Weights, n_known: int, n_items: int) -> nn.Module:
     weights = weights | {name: _with_mean_skill(weights[name], n_known) for name in model.skill_tables}
     with torch.random.fork_rng():
-        network = model.network(n_known + bool(model.skill_tables), data.items.size)
+        network = model.network(n_known + bool(model.skill_tables), n_items)
     network.load_state_dict({name: torch.tensor(weights[name]) for name in network.state_dict()})
     # A matrix product rounds differently as the batch changes shape. Computing in double precision and
     # keeping single makes equal histories tie exactly, whoever else is in the batch.
-    network.to(device(), torch.float64 if model.predicts_in_double else torch.float32)
-    as_one_new_skill = replace(data, skill=np.minimum(data.skill, n_known))
+    return network.to(device(), torch.float64 if model.predicts_in_double else torch.float32)
+
+
+def predict(network: nn.Module, data: Histories) -> NDArray[np.float64]:
+    as_one_new_skill = replace(data, skill=np.minimum(data.skill, data.n_known_skills))
     return _probabilities(network, as_one_new_skill).astype(np.float32).astype(np.float64)
 
 

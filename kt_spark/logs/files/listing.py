@@ -7,13 +7,16 @@ import os
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import compress
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from pyarrow import fs
 
 from kt_core.errors import InputError
+from kt_core.storage import paths
 from kt_core.storage.location import Location
+from kt_core.storage.run_folder import MANIFEST, is_run
 
 _DATA_FILE = re.compile(
     r"(?i)^[^_][^.]*$|^tracking\.log|\.(csv|tsv|tab|txt|json|jsonl|ndjson|parquet|pq|feather|arrow"
@@ -132,7 +135,9 @@ def _list_one(log: str) -> Listing:
         if not matches:
             raise InputError(f"No such file or folder: {location}. Check the path, or the pattern.")
         listing = Listing([], [])
-        for match in matches:
+        for match in _outside_runs(location, matches):
+            if match.type == fs.FileType.NotFound:
+                raise _dangling(match.path)
             if not match.is_file:
                 _add_folder(location.at(match.path), listing)
             elif match.path == location.path or not _MARKER.search(match.base_name):
@@ -156,8 +161,50 @@ def _glob(pattern: Location) -> list[fs.FileInfo]:
     ]
 
 
+def _outside_runs(pattern: Location, matches: list[fs.FileInfo]) -> list[fs.FileInfo]:
+    """What a pattern matches, but for what lies in any run folder that only its wildcards led into."""
+    if not glob.has_magic(pattern.path) or pattern.exists():
+        return matches
+    fixed = len(re.split(r"[*?\[]", pattern.path)[0])
+    inner = (match.path if match.is_file else f"{match.path}/" for match in matches)
+    folders = list({path[:end] for path in inner for end in range(fixed + 1, len(path)) if path[end] == "/"})
+    runs = tuple(f"{folder}/" for folder in compress(folders, pattern.for_each(is_run, map(pattern.at, folders))))
+    # A pattern that names a run's table, such as runs/*/responses, means it.
+    return [match for match in matches if not f"{match.path}/".startswith(runs)] or matches
+
+
+def _without_results(folder: Location, entries: list[fs.FileInfo]) -> list[fs.FileInfo]:
+    """People keep their runs beside their logs. Neither those nor their history are a log."""
+    holding = {
+        name: [folder.at(one.path).parent for one in entries if one.base_name == name]
+        for name in (MANIFEST, paths.HISTORY_PAGE)
+    }
+    runs = tuple(f"{own.path}/" for own in holding[MANIFEST] if is_run(own))
+    tables = {
+        (own / name).path for own in holding[paths.HISTORY_PAGE] for name in (paths.HISTORY_PAGE, paths.HISTORY_TABLE)
+    }
+    return [entry for entry in entries if not entry.path.startswith(runs) and entry.path not in tables]
+
+
+def _dangling(path: str) -> InputError:
+    return InputError(f"{path} is a link that leads nowhere, so part of the log may be missing. Mend it, or remove it.")
+
+
+def _refuse_dangling_links(folder: Location, entries: list[fs.FileInfo]) -> None:
+    """Arrow's listing leaves them out without a word."""
+    listed = {entry.path for entry in entries}
+    for inner in [folder.path, *(entry.path for entry in entries if not entry.is_file)]:
+        for path in {f"{inner}/{name}" for name in os.listdir(inner)} - listed:
+            is_wanted = is_data(os.path.basename(path)) and not is_clutter(path[len(folder.path) + 1 :])
+            if is_wanted and os.path.islink(path) and not os.path.exists(path):
+                raise _dangling(path)
+
+
 def _add_folder(folder: Location, listing: Listing) -> None:
-    for entry in folder.entries(recursive=True):
+    entries = _without_results(folder, folder.entries(recursive=True))
+    if folder.is_local:
+        _refuse_dangling_links(folder, entries)
+    for entry in entries:
         path = entry.path[len(folder.path) + 1 :]
         if "_delta_log" in path.split("/")[:-1]:
             raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,8 @@ class ColumnSearch:
     has_skills_table: bool = False  # Then the log needs no skills of its own.
     # False for saved models that were fitted with no items: the log is then read as theirs was.
     guesses_item: bool = True
+    # The roles of `named` that a file may lack, as older files lack a column that is new. It is blank there.
+    optional: Collection[str] = ()
 
     @cached_property
     def known_names(self) -> frozenset[str]:
@@ -82,6 +84,7 @@ def match(where: str, header: Sequence[str], example: Sequence[str], search: Col
         raise SettingsError(f"skill_model is for DataShop and KDD Cup logs, and {where} is {format.name}.")
     available = [*header, FILE_NAME, ROW_NUMBER]
     columns = {role: found[0] for role, choice in roles.items() if (found := _present(choice, available))}
+    columns = {role: search.named[role] for role in search.optional} | columns
     if format is PLAIN:
         columns |= _by_usual_names(where, header, columns, needed, search)
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from kt_core.errors import InputError
+from kt_core.settings import Reading
 from kt_spark.logs.files.container import LIST_SEPARATOR
 from kt_spark.logs.values.ids import canonical, loose_form
 
@@ -25,6 +26,11 @@ def skills_in(cell: str, separator: str) -> list[str]:
     """Each once, in the order given."""
     parts = [part for element in _elements(cell) for part in element.split(separator)]
     return [skill for skill in dict.fromkeys(map(canonical, parts)) if skill]
+
+
+def named_skills(cell: str, reading: Reading) -> list[str]:
+    """Without any that are words for a missing value."""
+    return [skill for skill in skills_in(cell, str(reading.skill_separator)) if skill not in reading.missing_values]
 
 
 def _elements(cell: str) -> list[str]:

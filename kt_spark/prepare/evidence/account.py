@@ -16,6 +16,9 @@ BAD_ROW = "bad_row"
 BLANK_ROW = "blank_row"
 AFTER_UNTIL = "after_until"
 INACTIVE = "student_not_in_window"
+FORGOTTEN = "forgotten"
+# The reasons for dropping a row that cost the window no response.
+NO_LOSS = (BLANK_ROW, AFTER_UNTIL, INACTIVE, FORGOTTEN, "repeated_header", "duplicate", "merged")
 
 
 # A log holds every attempt if it has this many repeated items, and this share, and this many times more of them
@@ -36,6 +39,7 @@ class Account:
     """Of one system."""
 
     dropped: Counter[str] = field(default_factory=Counter)
+    dropped_in_window: Counter[str] = field(default_factory=Counter)  # Without the reasons of NO_LOSS.
     # Responses kept, by the rules that applied to them.
     kept_with: Counter[str] = field(default_factory=Counter)
     students_by_fold: Counter[str] = field(default_factory=Counter)
@@ -47,20 +51,23 @@ class Account:
     has_time_of_day: bool = False
     kept: int = 0
     digest: int = 0  # Of the responses kept: equal for logs that differ only in what is dropped.
+    earliest: int | None = None
     latest: int | None = None
     notes: list[str] = field(default_factory=list)
 
     def add(self, other: Account) -> None:
-        for name in ("dropped", "kept_with", "students_by_fold", "in_window_by_fold", "sequels", "disorder"):
-            getattr(self, name).update(getattr(other, name))
+        for name, counts in vars(other).items():
+            if isinstance(counts, Counter):
+                getattr(self, name).update(counts)
         self.student_ids.add(other.student_ids)
         self.has_time_of_day |= other.has_time_of_day
         self.kept += other.kept
         self.digest ^= other.digest
-        self.saw(pa.array([other.latest], pa.int64()))
+        self.saw(pa.array([other.earliest, other.latest], pa.int64()))
 
     def saw(self, times: pa.Array) -> None:
-        self.latest = max((time for time in (self.latest, pc.max(times).as_py()) if time is not None), default=None)
+        ends = [time for time in (self.earliest, self.latest, *pc.min_max(times).as_py().values()) if time is not None]
+        self.earliest, self.latest = min(ends, default=None), max(ends, default=None)
 
     @property
     def read(self) -> int:
@@ -88,13 +95,20 @@ class Account:
         return sum(n for sequel, n in self.sequels.items() if sequel.is_same_answer) / max(1, self.sequels.total())
 
     def describe(self) -> dict[str, Any]:
-        epoch = datetime.fromtimestamp(0, UTC)
         return {
             "rows": {"read": self.read, "kept": self.kept, "dropped": dict(sorted((+self.dropped).items()))},
             "kept_with": dict(sorted((+self.kept_with).items())),
             "students": self.students_by_fold.total(),
             "retry_share": self.retry_share,
-            "latest": None if self.latest is None else (epoch + timedelta(microseconds=self.latest)).isoformat(),
+            "earliest": _as_text(self.earliest),
+            "latest": _as_text(self.latest),
+            "dropped_in_window": dict(sorted((+self.dropped_in_window).items())),
             "digest": f"{self.digest:016x}",
             "notes": self.notes,
         }
+
+
+def _as_text(microseconds: int | None) -> str | None:
+    if microseconds is None:
+        return None
+    return (datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)).isoformat()

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kt_core.grouping import Index, Mask, rows_by_number
-from kt_spark.prepare.evidence.account import Account
+from kt_spark.arrays import mask
+from kt_spark.prepare.evidence.account import NO_LOSS, Account
 from kt_spark.prepare.evidence.clues import Clues
 
 # A row that stops the run, even when bad rows are being set aside.
@@ -44,6 +45,7 @@ class Tally:
     clues: Clues = field(default_factory=Clues)
     # `Container.page_end`, by the number of the file.
     page_ends: dict[int, str] = field(default_factory=dict)
+    since: int | None = None  # Where the window starts.
 
     @classmethod
     def of(cls, tallies: Iterable[Tally]) -> Tally:
@@ -58,11 +60,16 @@ class Tally:
                 total.examples[kind] = min(example, total.examples.get(kind, example))
         return total
 
-    def drop(self, systems: pa.Array, dropped: Mask, reason: str) -> None:
-        """Counts these rows as dropped. `systems` has the system of every row."""
-        if dropped.any():
-            for counted in pc.value_counts(systems.filter(dropped)).to_pylist():
-                self.accounts[counted["values"]].dropped[reason] += counted["counts"]
+    def drop(self, systems: pa.Array, times: pa.Array, dropped: Mask, reason: str) -> None:
+        """Counts these rows as dropped. `systems` and `times` are those of every row."""
+        if not dropped.any():
+            return
+        times = times.filter(dropped)
+        is_recent = np.ones(len(times), np.bool_) if self.since is None else mask(pc.greater_equal(times, self.since))
+        for system, own in by_system(systems.filter(dropped)):
+            self.accounts[system].dropped[reason] += own.size
+            if reason not in NO_LOSS:
+                self.accounts[system].dropped_in_window[reason] += int(is_recent[own].sum())
 
     def remember(self, kind: str | int, rows: Located, found: Mask, text: pa.Array | str = "") -> None:
         """Keeps the first of the rows `found`, so that a message can point to it."""

@@ -73,7 +73,7 @@ def test_a_model_on_other_folds_does_not_lose_to_itself(tmp_path):
 
 
 def test_models_that_only_gave_the_fallback_are_not_compared(log, tmp_path):
-    coldstart.run(log, tmp_path / "models", models="bkt,elo")
+    coldstart.run(log, tmp_path / "models", models="bkt,pfa")
     run = coldstart.run(log.assign(skill="new " + log["skill"]), tmp_path / "run", models_from=tmp_path / "models")
     assert set(run.table("equivalence")["verdict"]) == {"undecided"}
     (finding,) = run.findings["default"]
