@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 OUT ?= runs/demo
 VENV := .venv
 CONSTRAINTS := constraints.txt
@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 
 install: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
+$(VENV)/installed: pyproject.toml .python-version $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable '.[boost,cluster,dev]'
 	$(BIN)/coldstart warm-up
@@ -26,7 +26,7 @@ endif
 test: install
 	$(BIN)/pytest
 
-# The lowest version of everything that pyproject.toml allows, Spark 3.5 among them.
+# The lowest version of everything that pyproject.toml allows.
 test-oldest: build/oldest.txt
 	$(MAKE) test VENV=build/oldest CONSTRAINTS=$<
 

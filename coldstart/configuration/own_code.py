@@ -79,7 +79,7 @@ class OwnCode:
             return True
         try:
             spec = find_spec(package)
-        except (ImportError, ValueError):
+        except ImportError, ValueError:
             return False
         places = [spec.origin or "", *(spec.submodule_search_locations or [])] if spec else []
         libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))

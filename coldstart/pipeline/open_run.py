@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from coldstart import console
 from coldstart.configuration.gathering import for_manifest
@@ -22,8 +21,6 @@ from kt_core.storage.location import Location
 from kt_core.storage.lock import locked
 from kt_core.storage.run_folder import RunFolder
 from kt_core.storage.uris import is_uri
-
-AnyStage = TypeVar("AnyStage", bound=Stage)
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class OpenRun:
     def manifest(self) -> Manifest:
         return self.draft.manifest
 
-    def require(self, stage: AnyStage | None, name: str) -> AnyStage:
+    def require[AnyStage: Stage](self, stage: AnyStage | None, name: str) -> AnyStage:
         if stage is None:
             raise RunFolderError(f"{self.folder} has no finished `{name}` stage. Run `coldstart {name}` first.")
         return stage
@@ -114,7 +111,7 @@ def opened(
             draft.discard_unlisted_trials()
             for path in draft.set_unlisted_files_aside():
                 console.say(f"{path} is no part of this run, so it was moved into {folder.root / UNLISTED}.")
-    except (SettingsError, InputError, SetupError):
+    except SettingsError, InputError, SetupError:
         if not existed and all(entry.base_name.startswith(".") for entry in folder.root.entries()):
             folder.root.remove()  # A mistyped command leaves nothing behind.
         raise

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 from kt_core.storage.location import Location
 from kt_core.storage.workspace import Workspace, not_shared
 from kt_ray.tasks.fit import FitReceipt
 from kt_ray.tasks.predict import PredictReceipt
 
-Receipt = TypeVar("Receipt", FitReceipt, PredictReceipt)
 
-
-def left_earlier(kind: type[Receipt], workspace: Workspace, location: Location) -> Receipt | None:
+def left_earlier[Receipt: (FitReceipt, PredictReceipt)](
+    kind: type[Receipt], workspace: Workspace, location: Location
+) -> Receipt | None:
     """By a command that was cut short. None unless it is there, and its files are whole."""
     if not location.exists():
         return None
@@ -23,7 +21,9 @@ def left_earlier(kind: type[Receipt], workspace: Workspace, location: Location) 
     return receipt if workspace.run.is_whole(receipt.files) else None
 
 
-def just_written(kind: type[Receipt], workspace: Workspace, location: Location) -> Receipt:
+def just_written[Receipt: (FitReceipt, PredictReceipt)](
+    kind: type[Receipt], workspace: Workspace, location: Location
+) -> Receipt:
     """By a task that Ray has reported as done."""
     if not location.exists():
         raise not_shared(workspace.run, location.name, "Ray's workers")

@@ -134,7 +134,7 @@ class SystemView:
         if (name, metric) not in self._lookups:
             rows = self._selected(name, {"metric": metric, "scope": ["overall", "top_skills", "all_skills"]})
             labels = zip(*(rows[key].to_pylist() for key in keys), strict=True)
-            estimates = map(Estimate, *(rows[field].to_numpy().tolist() for field in Estimate._fields))
+            estimates = map(Estimate, *(rows[field].to_numpy().tolist() for field in Estimate._fields), strict=True)
             self._lookups[name, metric] = dict(zip(labels, estimates, strict=True))
         return self._lookups[name, metric]
 

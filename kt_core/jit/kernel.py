@@ -8,20 +8,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, update_wrapper
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from kt_core.machine import cache_folder
 from kt_core.source_code import sources_used_by
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile on first call, and keep the machine code on disk wherever that is possible."""
     return cast(Function, _Deferred(function, is_inlined=False))
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a helper into each kernel that calls it, for inner loops that cannot afford a call."""
     return cast(Function, _Deferred(function, is_inlined=True))
 

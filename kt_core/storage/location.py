@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,8 +23,6 @@ from kt_core.storage import uris
 if TYPE_CHECKING:
     import pandas as pd
 
-Item = TypeVar("Item")
-Made = TypeVar("Made")
 
 # In these an object appears all at once when its upload ends, and some cannot rename one.
 _OBJECT_STORES = ("s3", "gcs", "abfs")
@@ -71,7 +69,7 @@ class Location:
     def _is_object(self) -> bool:
         return self.filesystem.type_name in _OBJECT_STORES
 
-    def for_each(self, use: Callable[[Item], Made], items: Iterable[Item]) -> list[Made]:
+    def for_each[Item, Made](self, use: Callable[[Item], Made], items: Iterable[Item]) -> list[Made]:
         """For many small requests to this storage. Remote ones mostly wait, so they are made side by side."""
         if self.is_local:
             return list(map(use, items))

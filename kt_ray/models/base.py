@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from kt_ray.models.histories import Histories
 # Plain arrays, so that any model can be saved in a format that runs no code when loaded.
 # Those with no dimensions are reported in `parameters.parquet`.
 Weights = dict[str, NDArray[Any]]
-Method = TypeVar("Method", bound=Callable[..., Any])
 _BY_HISTORY = "takes_weights_by_history"
 
 
@@ -75,7 +74,7 @@ class Model(ABC):
         return self.uses_gpu
 
 
-def takes_weights_by_history(predict: Method) -> Method:
+def takes_weights_by_history[Method: Callable[..., Any]](predict: Method) -> Method:
     """Marks the `predict` of a per-skill model that learns only single numbers, and can be given arrays in their place.
 
     An array has a value for each history, so one call serves every skill and fold. A subclass that writes its own

@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from kt_core.errors import InputError
-from kt_spark.engine.distributed import Distributed, Made
+from kt_spark.engine.distributed import Distributed
 from kt_spark.engine.spark import InSpark
 
 
@@ -47,7 +47,7 @@ class CatalogTable:
         rows, total = self.frame.agg(F.count("*"), digest).collect()[0]
         return rows, str(total)
 
-    def scan(self, use: Callable[[Iterable[pa.RecordBatch]], Iterable[Made]]) -> Distributed[Made]:
+    def scan[Made](self, use: Callable[[Iterable[pa.RecordBatch]], Iterable[Made]]) -> Distributed[Made]:
         """What `use` makes of each task's batches. Like a file's, they start with file, row and problem."""
 
         def through_arrow(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -8,16 +8,14 @@ from __future__ import annotations
 import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from kt_core.errors import ColdstartError
 
-Item = TypeVar("Item")
-Made = TypeVar("Made")
 MAX_TASKS = 1 << 15
 
 
-class Distributed(ABC, Generic[Item]):
+class Distributed[Item](ABC):
     """Items that are shared among tasks. Nothing need be computed until something is collected."""
 
     @property
@@ -25,7 +23,7 @@ class Distributed(ABC, Generic[Item]):
     def n_tasks(self) -> int: ...
 
     @abstractmethod
-    def map_tasks(self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
+    def map_tasks[Made](self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
         """`use` is given each task's number and items."""
 
     @abstractmethod
@@ -53,10 +51,10 @@ class Distributed(ABC, Generic[Item]):
     def release(self) -> None:
         """Frees the disks of what `kept` or `shuffle` returned."""
 
-    def map(self, use: Callable[[Item], Made]) -> Distributed[Made]:
+    def map[Made](self, use: Callable[[Item], Made]) -> Distributed[Made]:
         return self.map_tasks(lambda _, items: map(use, items))
 
-    def flat_map(self, use: Callable[[Item], Iterable[Made]]) -> Distributed[Made]:
+    def flat_map[Made](self, use: Callable[[Item], Iterable[Made]]) -> Distributed[Made]:
         return self.map_tasks(lambda _, items: (made for item in items for made in use(item)))
 
     def filter(self, is_wanted: Callable[[Item], bool]) -> Distributed[Item]:
@@ -69,7 +67,7 @@ class Engine(ABC):
     def cores(self) -> int: ...
 
     @abstractmethod
-    def spread(self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
+    def spread[Item](self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
         """The items, in order, shared evenly among that many tasks."""
 
     @property
@@ -82,7 +80,9 @@ class Engine(ABC):
         rounds = max(1, -(-rows // (rows_each * self.cores)))
         return min(self.cores * rounds, MAX_TASKS)
 
-    def balanced_bundles(self, items: Sequence[Item], rows: Sequence[float], rows_each: int) -> Distributed[list[Item]]:
+    def balanced_bundles[Item](
+        self, items: Sequence[Item], rows: Sequence[float], rows_each: int
+    ) -> Distributed[list[Item]]:
         """The items in bundles with like numbers of rows, one bundle to a task."""
         n_tasks = max(1, min(len(items), self.tasks_for(int(sum(rows)), rows_each)))
         bundles: list[list[Item]] = [[] for _ in range(n_tasks)]
@@ -94,7 +94,7 @@ class Engine(ABC):
         return self.spread(bundles, n_tasks)
 
 
-def without_errors(found: Sequence[Item | ColdstartError]) -> list[Item]:
+def without_errors[Item](found: Sequence[Item | ColdstartError]) -> list[Item]:
     """Tasks return an error in the user's input as a value: raised, it would be retried and then mangled.
 
     This raises it on the driver, and raises the same one whichever task met it first.

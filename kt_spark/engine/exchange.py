@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from kt_core.errors import ColdstartError
 from kt_core.grouping import rows_by_number
-from kt_spark.engine.distributed import Distributed, Made, without_errors
+from kt_spark.engine.distributed import Distributed, without_errors
 
 # Rows as a NumPy array with named fields.
 Records = NDArray[Any]
@@ -48,11 +48,11 @@ class Exchange:
         tasks = range(self.destinations, self.destinations + self._n_report_tasks)
         return without_errors([report for task in tasks for _, report in self._shuffled.collect_task(task)])
 
-    def map(self, use: Callable[[int, list[Any]], Iterable[Made]]) -> Distributed[Made]:
+    def map[Made](self, use: Callable[[int, list[Any]], Iterable[Made]]) -> Distributed[Made]:
         """What `use` makes of each destination's number and parts."""
         return self.map_tasks(lambda arrivals: (made for arrival in arrivals for made in use(*arrival)))
 
-    def map_tasks(
+    def map_tasks[Made](
         self, use: Callable[[Iterator[tuple[int, list[Any]]]], Iterable[Made]], n_tasks: int | None = None
     ) -> Distributed[Made]:
         """With `n_tasks`, each task gives `use` several destinations in turn, so that it can add them up."""

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from kt_spark.engine.distributed import Distributed, Engine, Item, Made
+from kt_spark.engine.distributed import Distributed, Engine
 
 
 class InProcessEngine(Engine):
     cores = 1
 
-    def spread(self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
+    def spread[Item](self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
         return _Listed(_split(items, n_tasks))
 
 
-class _Listed(Distributed[Item]):
+class _Listed[Item](Distributed[Item]):
     """Each step is computed at once, so there is nothing more to keep or release."""
 
     def __init__(self, tasks: list[list[Any]]) -> None:
@@ -25,7 +25,7 @@ class _Listed(Distributed[Item]):
     def n_tasks(self) -> int:
         return len(self._tasks)
 
-    def map_tasks(self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
+    def map_tasks[Made](self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
         return _Listed([list(use(number, items)) for number, items in enumerate(self._tasks)])
 
     def collect(self) -> list[Item]:
@@ -55,5 +55,5 @@ class _Listed(Distributed[Item]):
         pass
 
 
-def _split(items: Sequence[Item], n: int) -> list[list[Item]]:
+def _split[Item](items: Sequence[Item], n: int) -> list[list[Item]]:
     return [list(items[len(items) * k // n : len(items) * (k + 1) // n]) for k in range(n)]

@@ -13,7 +13,7 @@ from typing import Any
 from pyspark import RDD, SparkContext, StorageLevel
 
 from kt_core.progress import Progress
-from kt_spark.engine.distributed import Distributed, Engine, Item, Made
+from kt_spark.engine.distributed import Distributed, Engine
 from kt_spark.engine.parking import Parking, fetched, parked
 
 
@@ -29,7 +29,7 @@ class SparkEngine(Engine):
     def is_local(self) -> bool:
         return is_local(self.context)
 
-    def spread(self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
+    def spread[Item](self, items: Sequence[Item], n_tasks: int) -> Distributed[Item]:
         return InSpark(self.context.parallelize(items, n_tasks))
 
     @contextmanager
@@ -56,7 +56,7 @@ def is_local(context: SparkContext) -> bool:
     return re.fullmatch(r"local(\[.*\])?", str(context.master)) is not None
 
 
-class InSpark(Distributed[Item]):
+class InSpark[Item](Distributed[Item]):
     def __init__(self, rdd: RDD[Any], parkings: Sequence[Parking] = ()) -> None:
         """It holds on to the `parkings` that its items may have to be fetched from."""
         self._rdd, self._parkings = rdd, tuple(parkings)
@@ -66,7 +66,7 @@ class InSpark(Distributed[Item]):
     def n_tasks(self) -> int:
         return self._rdd.getNumPartitions()
 
-    def map_tasks(self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
+    def map_tasks[Made](self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
         return InSpark(self._rdd.mapPartitionsWithIndex(use), self._parkings)
 
     def collect(self) -> list[Item]:

@@ -62,7 +62,7 @@ def _from_statistics(file: LogFile, column: str, clock: Clock) -> FileTimes | No
         return None
     try:
         footer = pq.read_metadata(file.location.path, filesystem=file.location.filesystem)
-    except (OSError, pa.ArrowException):
+    except OSError, pa.ArrowException:
         return None  # It may be half written. If the window needs it, reading it will say so.
     places = places_of(column, [footer.schema.column(i).path for i in range(footer.num_columns)])
     groups = [footer.row_group(k).column(places[0]).statistics for k in range(footer.num_row_groups)] if places else []
@@ -90,7 +90,7 @@ def _from_partition(file: LogFile, column: str, zone: str) -> FileTimes:
             start = datetime.fromisoformat(
                 next(values[bare(name)] for name in (column, *_DATE_PARTITIONS) if bare(name) in values)
             )
-    except (StopIteration, ValueError):
+    except StopIteration, ValueError:
         return FileTimes()
     start = start if start.tzinfo else start.replace(tzinfo=ZoneInfo(zone))
     return FileTimes((start - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1))

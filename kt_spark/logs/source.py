@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -25,7 +25,6 @@ from kt_spark.logs.values.dates import Clock
 if TYPE_CHECKING:
     from kt_spark.engine.catalog import CatalogTable
 
-Made = TypeVar("Made")
 
 _USUAL_ROLES = ("skill", "order", "timestamp", "item", "response")
 
@@ -97,7 +96,7 @@ class Source:
         columns = {role: name for role, name in decoder.columns.items() if role in roles}
         return replace(self, reader=replace(self.reader, decoder=replace(decoder, columns=columns)))
 
-    def scan(
+    def scan[Made](
         self, engine: Engine, use: Callable[[Iterator[pa.RecordBatch]], Iterable[Made]]
     ) -> Distributed[Made | ColdstartError]:
         """What `use` makes of each task's batches; or, for a file that cannot be read, its error."""
@@ -114,5 +113,5 @@ class Source:
 
         return self.catalog_table.scan(lambda batches: guarded(map(decoder.finish, batches)))
 
-    def collect(self, engine: Engine, use: Callable[[Iterator[pa.RecordBatch]], Iterable[Made]]) -> list[Made]:
+    def collect[Made](self, engine: Engine, use: Callable[[Iterator[pa.RecordBatch]], Iterable[Made]]) -> list[Made]:
         return without_errors(self.scan(engine, use).collect())

@@ -77,7 +77,7 @@ def read_date(text: str, clock: Clock) -> Date:
                 )
                 for default in (datetime(2000, 1, 1), datetime(2004, 3, 3))
             )
-    except (ValueError, OverflowError, KeyError, OSError, Warning):
+    except ValueError, OverflowError, KeyError, OSError, Warning:
         return Date(ends=ends)
     if one != other or (year_first and ends == YEAR_CANNOT_BE_FIRST):
         return Date(ends=ends)

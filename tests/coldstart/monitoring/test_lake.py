@@ -22,7 +22,7 @@ BREAKAGES = {
     ),
     "The volume is": lambda rows, rng: rows[rng.random(len(rows)) < 0.05],
     "skills that training never met": lambda rows, rng: rows.assign(skill=rows["skill"].str.upper()),
-    "The calibration of pfa": lambda rows, rng: rows.assign(correct=1 - rows["correct"]),
+    "The calibration of pfa": lambda rows, rng: rows.assign(correct=0),
 }
 
 
@@ -113,9 +113,7 @@ def test_thirty_nights(cli, events, tmp_path, monkeypatch):
         return printed
 
     refit(0)
-    gone = events.loc[between(events, -20, -14), "student_id"][
-        lambda ids: ids.isin(events.loc[between(events, 0, 3), "student_id"])
-    ].iloc[0]
+    gone = events.loc[between(events, 0, 1), "student_id"].iloc[0]
     for n in range(1, 31):
         new = events[between(events, n - 1, n) & ~is_late & ((events["student_id"] != gone) | (n < 20))]
         if n >= 10:
@@ -171,7 +169,7 @@ def test_thirty_nights(cli, events, tmp_path, monkeypatch):
 
 
 def test_limits_can_be_set_and_a_share_of_one_fails_its_ceiling(cli, events, tmp_path):
-    holiday = events[~between(events, 0, 7) | (events["student_id"].str[-1] == "1")]
+    holiday = events[~between(events, 0, 7) | events["student_id"].str.contains("[0-4]1$")]
     holiday.to_parquet(tmp_path / "log.parquet")
     holiday.assign(correct=1).to_parquet(tmp_path / "all right.parquet")
     cli(
