@@ -17,8 +17,8 @@ from kt_core.hashing import hash_text
 
 
 def finding(view: SystemView, scope: str) -> dict[str, str]:
-    leads = {f"lead at {span}": view.lead("dkvmn", "bkt", span, scope).text() for span in (view.early, view.late)}
-    change = view.lead_change("dkvmn", "bkt", scope).text()
+    leads = {f"lead at {span}": str(view.lead("dkvmn", "bkt", span, scope)) for span in (view.early, view.late)}
+    change = str(view.lead_change("dkvmn", "bkt", scope))
     return {"log": view.system, "scope": scope, **leads, "difference": change, "holds": view.holds("dkvmn", scope)}
 
 
@@ -41,7 +41,7 @@ def boost(view: SystemView) -> dict[str, str]:
     return {
         "log": view.system,
         "next best at 1": rival,
-        "lead of boost": view.lead("boost", rival, "1").text(),
+        "lead of boost": str(view.lead("boost", rival, "1")),
         "the other 70%: at 1 / all": " / ".join(f"{score:.3f}" for score in scores),
     }
 
@@ -50,8 +50,8 @@ def against_dkvmn(view: SystemView, model: str) -> dict[str, str]:
     cells = {"model": model}
     for name, span, scope in (("all responses", "all", "overall"), ("four skills at 1", "1", "top_skills")):
         cells |= {
-            name: view.estimate(model, span, scope).text(".3f")[:5],
-            f"{name}, less dkvmn": view.lead(model, "dkvmn", span, scope).text(),
+            name: view.estimate(model, span, scope).parts()[0],
+            f"{name}, less dkvmn": str(view.lead(model, "dkvmn", span, scope)),
         }
     return cells
 

@@ -28,7 +28,7 @@ class Results(RunTables):
     @property
     def findings(self) -> dict[str, list[str]]:
         """For each system, the sentences that open the report."""
-        return {view.system: [" ".join(pair) for pair in findings(view)] for view in views_of(self)}
+        return {view.system: list(map(str, findings(view))) for view in views_of(self)}
 
     @property
     def finding_across_systems(self) -> str:

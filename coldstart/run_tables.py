@@ -146,6 +146,11 @@ class RunTables:
         return self.table("training_sizes")
 
     @property
+    def learning_curves(self) -> pd.DataFrame:
+        """The share of right answers at each opportunity of each skill, and each model's mean prediction there."""
+        return self.table("learning_curves")
+
+    @property
     def attrition(self) -> pd.DataFrame:
         """How many students reach each opportunity of each skill."""
         return self.table("attrition")

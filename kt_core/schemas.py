@@ -84,6 +84,13 @@ RESULT_TABLES = {
     "stayer_lead_changes": pa.schema(_PAIR | _text("scope", "early", "late") | _ESTIMATE),
     "training_sizes": pa.schema(_MODEL | _SCOPED | _ESTIMATE | {"training_students": _COUNT}),
     "training_size_differences": pa.schema(_PAIR | _SCOPED | _ESTIMATE | {"training_students": _COUNT}),
+    "repeats": pa.schema(_MODEL | _SCOPED | _ESTIMATE | {"repeat": _COUNT}),
+    "learning_curves": pa.schema(
+        _MODEL
+        | {"skill": _TEXT, "opportunity": _COUNT}
+        | dict.fromkeys(("observed", "low", "high", "predicted"), _NUMBER)
+        | {"students": _COUNT}
+    ),
     "across_systems": pa.schema(
         _text("model", "baseline", "scope", "metric")
         | _INTERVAL

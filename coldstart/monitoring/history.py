@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pandas as pd
 
-from coldstart.monitoring.verdicts import PASS
+from coldstart.monitoring.verdicts import PASS, health_of
 from coldstart.monitoring.window import moment
 from coldstart.run_tables import RunTables
 from kt_core.errors import RunFolderError
@@ -32,6 +32,7 @@ COLUMNS = [
     "high",
     "responses",
     "students",
+    "health",
 ]
 
 
@@ -64,6 +65,7 @@ class History:
         parts = []
         for run in self.runs:
             labels = {"date": date_of(run), "run": self.name_of(run), "status": _status_of(run)}
+            labels["health"] = self._health_of(run) or labels["status"]
             if not run.ledger.finished or run.is_empty:
                 parts.append(pd.DataFrame([labels]))
                 continue
@@ -73,12 +75,19 @@ class History:
                 parts.append(run.read("metrics", filters=[*wanted, wanted_ranges]).to_pandas().assign(**labels))
             except RunFolderError as error:
                 self.problems.append(str(error))
-                parts.append(pd.DataFrame([labels | {"status": "damaged"}]))
+                parts.append(pd.DataFrame([labels | {"status": "damaged", "health": "damaged"}]))
         return (
             pd.concat(parts, ignore_index=True)
             .reindex(columns=COLUMNS)
             .astype({"responses": "Int64", "students": "Int64"})
         )
+
+    def _health_of(self, run: RunTables) -> str | None:
+        try:
+            return health_of(run.gates) if run.ledger.finished else None
+        except RunFolderError as error:
+            self.problems.append(str(error))
+            return "damaged"
 
     def prune(self, before: str) -> tuple[list[str], list[str]]:
         """Drop the student-level rows of runs dated earlier. Returns the runs pruned, and those spared."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from kt_spark.evaluate.intervals import wilson
+
 PASS, FAIL, INCONCLUSIVE, STALE = "pass", "fail", "inconclusive", "stale"
 EXIT_STATUS = {PASS: 0, INCONCLUSIVE: 0, FAIL: 3, STALE: 4}
 # A run's health, for people. Unlike its status, it tells broken data from worse models, and doubt from trouble.
@@ -25,11 +27,7 @@ def limits_of(estimate: dict[str, Any], multiplier: float) -> tuple[float, float
         return -math.inf, math.inf
     if estimate["scope"] not in ("overall", "skill"):
         return -math.inf, math.inf
-    centre, half = (
-        value + multiplier**2 / (2 * n),
-        multiplier * math.sqrt(value * (1 - value) / n + (multiplier / (2 * n)) ** 2),
-    )
-    return (centre - half) / (1 + multiplier**2 / n), (centre + half) / (1 + multiplier**2 / n)
+    return wilson(value, n, multiplier)
 
 
 def summary(

@@ -84,7 +84,7 @@ def _publish(run: OpenRun, stage: Stage, results: RunTables, verdicts: dict[str,
     as_json = json.dumps(verdicts, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
     stage.files.append(write(paths.GATES, as_json.encode()))
     stage.files.append(write(paths.PROMETHEUS, prometheus(verdicts, results)))
-    stage.files += [write(path, content) for path, content in report_files(results).items()]
+    stage.files += [write(path, content) for path, content in report_files(results, baseline_of(run)).items()]
     run.manifest.finished = True
 
 

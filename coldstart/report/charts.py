@@ -5,29 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from coldstart.report.drawing import to_svg
+from coldstart.report.model_names import Palette
 
 Spec = dict[str, Any]
 
-# Okabe and Ito's colours, then Paul Tol's, both made to stay apart under colour blindness. Shapes differ too.
-_COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#332288", "#999999"]
-_COLOURS += ["#882255", "#999933", "#44AA99", "#AA4499", "#117733", "#CC6677", "#88CCEE"]
-_SHAPES = [
-    "circle",
-    "square",
-    "triangle-up",
-    "diamond",
-    "cross",
-    "triangle-down",
-    "triangle-left",
-    "triangle-right",
-]
-# These keep their colour from run to run.
-_FIXED = ["bkt", "pfa", "dkvmn", "boost", "best-lr", "elo", "dkt", "simplekt", "skill-mean"]
+_OPPORTUNITY = "Opportunity (attempt at a skill)"
+FEW_STUDENTS = 10
 _CONFIG = {
     "font": "Helvetica, Arial, Liberation Sans, sans-serif",
     "view": {"stroke": None},
@@ -54,20 +42,16 @@ class Chart:
         return self.svg()
 
 
-class Palette:
-    def __init__(self, all_models: Sequence[str]) -> None:
-        fixed = {name: _FIXED.index(name) for name in all_models if name in _FIXED}
-        free = [slot for slot in range(len(_COLOURS) + len(all_models)) if slot not in fixed.values()]
-        self._slots = dict(zip((name for name in all_models if name not in fixed), free, strict=False)) | fixed
+class Styles(NamedTuple):
+    """Which models a chart has, and how they look."""
 
-    def encodings(self, models: Sequence[str]) -> tuple[Spec, Spec]:
-        """For colour, and for shape."""
+    palette: Palette
+    models: Sequence[str]
 
-        def by_model(choices: list[str]) -> Spec:
-            chosen = [choices[self._slots[name] % len(choices)] for name in models]
-            return {"field": "model", "type": "nominal", "scale": {"domain": list(models), "range": chosen}}
-
-        return by_model(_COLOURS), by_model(_SHAPES)
+    def titled(self, rows: pd.DataFrame, columns: Sequence[str]) -> Spec:
+        """As a chart's data."""
+        shown = rows[[name for name in columns if name in rows]]
+        return {"values": records(shown.assign(model=shown["model"].map(self.palette.titles)))}
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
@@ -76,14 +60,14 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
 
 def curves(
     rows: pd.DataFrame,
-    styles: tuple[Spec, Spec],
+    styles: Styles,
     title: str,
     x: Spec,
     y_title: str,
     guide: Spec | None = None,
 ) -> Spec:
     """A line and a 95% band for each model, from columns x, model, value, low and high. `guide` is drawn beneath."""
-    colour, shape = styles
+    colour, shape = styles.palette.encodings(styles.models)
     y = {"type": "quantitative", "title": y_title, "scale": {"zero": False}}
     x = {"field": "x", **x}
     numbers = [{"field": name, "type": "quantitative", "format": ".3f"} for name in ("value", "low", "high")]
@@ -100,30 +84,111 @@ def curves(
             "encoding": line | {"shape": shape, "tooltip": tooltip},
         },
     ]
-    columns = [name for name in ("x", "model", "skill", "value", "low", "high") if name in rows]
     return {
         "title": title,
         "width": 420,
         "height": 260,
-        "data": {"values": records(rows[columns])},
+        "data": styles.titled(rows, ("x", "model", "skill", "value", "low", "high")),
         "layer": [guide, *layers] if guide else layers,
         "config": _CONFIG,
     }
 
 
-def by_opportunity(
-    rows: pd.DataFrame, styles: tuple[Spec, Spec], title: str, y_title: str, level: float | None = None
-) -> Spec:
+def by_opportunity(rows: pd.DataFrame, styles: Styles, title: str, y_title: str, level: float | None = None) -> Spec:
     """With a dashed line at `level`."""
     x = {
         "type": "ordinal",
-        "title": "Opportunity",
+        "title": _OPPORTUNITY,
         "axis": {"labelAngle": 0},
         "scale": {"type": "point", "padding": 0.3},
     }
     rule = {"data": {"values": [{}]}, "mark": {"type": "rule", "strokeDash": [4, 4], "color": "#777"}}
     guide = None if level is None else rule | {"encoding": {"y": {"datum": level, "type": "quantitative"}}}
     return curves(rows.assign(x=rows["opportunities"].astype(int)), styles, title, x, y_title, guide)
+
+
+def dots(rows: pd.DataFrame, styles: Styles, title: str, x_title: str) -> Spec:
+    """A point and its 95% interval for each model, under each `label`."""
+    colour, shape = styles.palette.encodings(styles.models)
+    x = {"type": "quantitative", "title": x_title, "scale": {"zero": False}}
+    y = {
+        "field": "label",
+        "type": "nominal",
+        "title": None,
+        "sort": None,
+        "axis": {"labelLimit": 150, "grid": True, "tickBand": "extent"},
+    }
+    place = {"y": y, "yOffset": {"field": "model", "sort": colour["scale"]["domain"]}, "color": colour}
+    numbers = [{"field": name, "type": "quantitative", "format": ".3f"} for name in ("value", "low", "high")]
+    point = {
+        "x": {"field": "value", **x},
+        "shape": shape,
+        "tooltip": [{"field": "label"}, {"field": "model"}, *numbers],
+    }
+    return {
+        "title": title,
+        "width": 420,
+        "height": rows["label"].nunique() * (12 + 9 * len(styles.models)),
+        "data": styles.titled(rows, ("label", "model", "value", "low", "high")),
+        "layer": [
+            {
+                "mark": {"type": "rule", "strokeWidth": 2},
+                "encoding": place | {"x": {"field": "low", **x}, "x2": {"field": "high"}},
+            },
+            {"mark": {"type": "point", "filled": True, "size": 50, "opacity": 1}, "encoding": place | point},
+        ],
+        "config": _CONFIG,
+    }
+
+
+def learning_curve(styles: Styles) -> Spec:
+    """With no data. Records with a `model` have its prediction as `value`, and the others have what was observed."""
+    x = {"field": "x", "type": "ordinal", "title": _OPPORTUNITY, "axis": {"labelAngle": 0, "labelOverlap": True}}
+    y = {
+        "type": "quantitative",
+        "title": "Share of answers right",
+        "scale": {"domain": [0, 1]},
+        "axis": {"format": "%"},
+    }
+    is_few, observed = f"datum.students < {FEW_STUDENTS}", [{"filter": "!isValid(datum.model)"}]
+    point = {
+        "y": {"field": "value", **y},
+        "fill": {"condition": {"test": is_few, "value": "white"}, "value": "#222"},
+        "size": {"condition": {"test": is_few, "value": 20}, "value": 60},
+        "tooltip": [{"field": "students"}, {"field": "value", "title": "right", "format": ".0%"}],
+    }
+    bar = {
+        "y": {"field": "low", **y},
+        "y2": {"field": "high"},
+        "opacity": {"condition": {"test": is_few, "value": 0.2}, "value": 1},
+    }
+    line = {"y": {"field": "value", **y}, "color": styles.palette.encodings(styles.models)[0]}
+    layers = [
+        {
+            "transform": [{"filter": "isValid(datum.model)"}],
+            "mark": {"type": "line", "strokeWidth": 2},
+            "encoding": line,
+        },
+        {"transform": observed, "mark": {"type": "rule", "color": "#222"}, "encoding": bar},
+        {
+            "transform": observed,
+            "mark": {"type": "point", "stroke": "#222", "strokeWidth": 1, "opacity": 1},
+            "encoding": point,
+        },
+    ]
+    title = "Observed (points) and predicted (lines)"
+    return {"title": title, "width": 420, "height": 260, "encoding": {"x": x}, "layer": layers, "config": _CONFIG}
+
+
+def trouble_marks(rows: pd.DataFrame, x: Spec) -> Spec:
+    """A layer with a line at each `x`, which names its `trouble`."""
+    shared = {"x": {"field": "x", **x}, "tooltip": [{"field": "run"}, {"field": "trouble"}]}
+    label = {"type": "text", "angle": 270, "align": "right", "baseline": "bottom", "dy": -2, "color": "#b3261e"}
+    layers = [
+        {"mark": {"type": "rule", "color": "#b3261e", "strokeWidth": 2, "strokeDash": [5, 3]}, "encoding": shared},
+        {"mark": label, "encoding": shared | {"y": {"value": 0}, "text": {"field": "trouble"}}},
+    ]
+    return {"data": {"values": records(rows)}, "layer": layers}
 
 
 def for_each_skill(spec: Spec) -> Spec:
@@ -137,7 +202,7 @@ def for_each_skill(spec: Spec) -> Spec:
     }
 
 
-def calibration(rows: pd.DataFrame, styles: tuple[Spec, Spec], title: str) -> Spec:
+def calibration(rows: pd.DataFrame, styles: Styles, title: str) -> Spec:
     x = {"type": "quantitative", "title": "Predicted P(correct)", "scale": {"domain": [0, 1]}}
     diagonal = {
         "data": {"values": [{"x": 0}, {"x": 1}]},
@@ -161,7 +226,7 @@ def attrition(rows: pd.DataFrame) -> Spec:
             "x": {
                 "field": "opportunity",
                 "type": "ordinal",
-                "title": "Opportunity",
+                "title": _OPPORTUNITY,
                 "axis": {"labelAngle": 0},
             },
             "y": {"field": "students", "type": "quantitative", "title": "Responses"},

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import csv
+import io
+import math
 from typing import Any
 
 import pandas as pd
 
-from coldstart.report.tables import Table, across_systems
+from coldstart.report.cells import Estimate, Share, Table, cell_text
+from coldstart.report.tables import across_systems
 from coldstart.report.view import SystemView
 
 _MARKDOWN = {mark: "\\" + mark for mark in "\\`*_[]<>|&~$"}
@@ -35,24 +39,30 @@ def exported_tables(views: list[SystemView], tables: list[dict[str, Table]]) -> 
     return {f"{name}.{kind}": write(frame) for name, frame in frames.items() for kind, write in writers.items()}
 
 
-def cell_text(value: Any) -> str:
-    if isinstance(value, str):
-        return " ".join(value.split())
-    if pd.isna(value):
-        return "-"
-    return f"{value:z.3f}" if isinstance(value, float) else str(value)
-
-
 def to_csv(frame: pd.DataFrame) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
-        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+    """An estimate takes three columns of numbers: its own, and those of its interval."""
+    columns: dict[str, list[Any]] = {}
+    for name, cells in zip(frame.columns, frame.to_numpy(object).T.tolist(), strict=True):
+        columns[name] = [cell.value if isinstance(cell, Estimate | Share) else cell for cell in cells]
+        if any(isinstance(cell, Estimate) for cell in cells):
+            columns |= {f"{name} {end}": [getattr(cell, end, None) for cell in cells] for end in ("low", "high")}
+    text = io.StringIO()
+    rows = (columns, *zip(*columns.values(), strict=True))
+    csv.writer(text, lineterminator="\n").writerows(map(_for_a_spreadsheet, row) for row in rows)
+    return text.getvalue()
 
-    return str(frame.map(inert).rename(columns=inert).to_csv(index=False, lineterminator="\n"))
+
+def _for_a_spreadsheet(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(tuple("=+-@\t\r")) else value
+    if isinstance(value, float):
+        return "" if math.isnan(value) else round(value, 8)
+    return "" if value is pd.NA else value
 
 
 def _cells(frame: pd.DataFrame, escapes: dict[str, str]) -> list[list[str]]:
-    table, rows = str.maketrans(escapes), (frame.columns, *frame.astype(object).to_numpy())
+    table, rows = str.maketrans(escapes), (frame.columns, *frame.to_numpy(object))
     return [[cell_text(value).translate(table) for value in row] for row in rows]
 
 

@@ -2,44 +2,63 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from coldstart.configuration.catalog import EXPLANATION
 from coldstart.report import study_findings
-from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
+from coldstart.report.cells import Estimate
+from coldstart.report.view import FINDINGS_METRIC, SystemView
 from kt_core.ranges import parse_range
 
 # From these shares of rows with the fallback, the findings mention it, and then say nothing else.
-_FALLBACK_TO_MENTION, _FALLBACK_TO_WITHHOLD = 0.01, 0.5
+_FALLBACK_TO_MENTION, FALLBACK_TO_WITHHOLD = 0.01, 0.5
 
 
-def findings(view: SystemView) -> list[tuple[str, str]]:
-    """Each finding's heading and text."""
-    if view.fallback_share >= _FALLBACK_TO_WITHHOLD:
-        return [("The models cannot be judged.", f"{_fallback(view)} Check that skills are named as in training.")]
+class Finding(NamedTuple):
+    section: str  # Of the page.
+    heading: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.heading} {self.text}"
+
+
+def findings(view: SystemView) -> list[Finding]:
+    if view.fallback_share >= FALLBACK_TO_WITHHOLD:
+        return [
+            Finding(
+                "answer",
+                "The models cannot be judged.",
+                f"{_fallback(view)} Check that skills are named as in training.",
+            )
+        ]
     found = [
-        ("Choosing the next skill.", _best(view, view.early)),
-        ("Deciding mastery.", _best(view, view.late) + _agreement(view)),
+        ("attempts", "Choosing the next skill.", _best(view, view.early)),
+        ("mastery", "Deciding mastery.", _best(view, view.late) + agreement(view)),
     ]
     if view.leader is not None:
-        found.append(("The cold start.", " ".join(filter(None, [_lead(view), _share(view), _equivalence(view)]))))
-        found.append(("Is it only attrition?", study_findings.stayers(view)))
-        found.append(("Skill by skill.", study_findings.skills(view)))
-    found.append(("Groups.", study_findings.groups(view)))
-    found.append(("How many students does it take?", study_findings.training_sizes(view)))
+        found.append(
+            ("attempts", "The cold start.", " ".join(filter(None, [_lead(view), _share(view), _equivalence(view)])))
+        )
+        found.append(("stayers", "Is it only attrition?", study_findings.stayers(view)))
+        found.append(("skills", "Skill by skill.", study_findings.skills(view)))
+    found.append(("groups", "Groups.", study_findings.groups(view)))
+    found.append(("sizes", "How many students does it take?", study_findings.training_sizes(view)))
     if {"bkt", "bkt-prior"} <= {*view.models}:
-        found.append(("Curing BKT's cold start.", _cure(view)))
+        found.append(("attempts", "Curing BKT's cold start.", _cure(view)))
+    found.append(("answer", "How the models were tested.", study_findings.design(view)))
     if view.explains:
-        found.append(("Where the lead comes from.", _explanation(view)))
+        found.append(("attempts", "Where the lead comes from.", _explanation(view)))
     if view.fallback_share >= _FALLBACK_TO_MENTION:
-        found.append(("New skills.", f"{_fallback(view)} {_on_new_skills(view)}"))
-    found.append(("How the models were tested.", study_findings.design(view)))
-    return [(heading, text) for heading, text in found if text]
+        found.append(("new", "New skills.", f"{_fallback(view)} {_on_new_skills(view)}"))
+    return [Finding(*one) for one in found if one[-1]]
 
 
 def _fallback(view: SystemView) -> str:
     return (
         f"{view.fallback_share:.0%} of the rows scored are on skills that training never met. There the fallback, "
         f"which is the usual rate of right answers at that opportunity, stands in for "
-        f"{', '.join(view.fallback_shares)}."
+        f"{', '.join(map(view.name, view.fallback_shares))}."
     )
 
 
@@ -50,7 +69,9 @@ def _on_new_skills(view: SystemView) -> str:
     if rows.empty:
         return "That makes the models look more alike than they are."
     best = next(rows.itertuples())
-    return f"Of the models that can predict those, {best.model} has the highest AUC there: {Estimate.of(best).text()}."
+    return (
+        f"Of the models that can predict those, {view.name(best.model)} has the highest AUC there: {Estimate.of(best)}."
+    )
 
 
 def _cure(view: SystemView) -> str:
@@ -59,7 +80,7 @@ def _cure(view: SystemView) -> str:
     gain = view.lead("bkt-prior", "bkt", span, "top_skills")
     start = (
         f"At opportunity {span} of the top skills, starting each skill from the student's answers on the others "
-        f"(bkt-prior) changes BKT's AUC by {gain.text()}."
+        f"({view.name('bkt-prior')}) changes BKT's AUC by {gain}."
     )
     gaps = {model: view.lead(model, "bkt", span, "top_skills") for model in view.models if model != "bkt-prior"}
     clear = {model: gap for model, gap in gaps.items() if gap.low > 0}
@@ -70,7 +91,7 @@ def _cure(view: SystemView) -> str:
     rival = max(clear, key=lambda model: clear[model].value)
     share = gain.value / clear[rival].value
     closed = f"{share:.0%}" if share < 1 else "all"
-    return f"{start} That closes {closed} of the gap of {clear[rival].text()} between BKT and {rival}."
+    return f"{start} That closes {closed} of the gap of {clear[rival]} between BKT and {view.name(rival)}."
 
 
 def _best(view: SystemView, span: str) -> str:
@@ -79,23 +100,23 @@ def _best(view: SystemView, span: str) -> str:
     if not ranking:
         return f"{start} the data cannot tell: there are no right and wrong answers to compare."
     best = ranking[0]
-    score = f"AUC {view.estimate(best, span).text()}"
+    score = f"AUC {view.estimate(best, span)}"
     if not view.estimate(best, span).has_interval:
         few = "clusters" if view.has_too_few_clusters else "students or answers"
-        return f"{start} the data cannot tell: there are too few {few} for an interval ({best}: {score})."
+        return f"{start} the data cannot tell: there are too few {few} for an interval ({view.name(best)}: {score})."
     if not view.estimate(best, span).low > 0.5:
-        return f"{start} the data cannot tell any model from chance ({best}: {score})."
+        return f"{start} the data cannot tell any model from chance ({view.name(best)}: {score})."
     if len(ranking) == 1:
-        return f"{start} {best} has {score}."
+        return f"{start} {view.name(best)} has {score}."
     level = [other for other in ranking[1:] if not view.lead(best, other, span).excludes_zero]
-    lead = view.lead(best, ranking[1], span).text()
+    lead = view.lead(best, ranking[1], span)
     if level:
-        undecided = f"{start} the data cannot tell {best} from {' or '.join(level)}"
-        return f"{undecided}: {best} has {score}, and its lead over {ranking[1]} is {lead}."
-    return f"{start} {best} predicts best, with {score}. It leads {ranking[1]} by {lead}."
+        undecided = f"{start} the data cannot tell {view.name(best)} from {' or '.join(map(view.name, level))}"
+        return f"{undecided}: {view.name(best)} has {score}, and its lead over {view.name(ranking[1])} is {lead}."
+    return f"{start} {view.name(best)} predicts best, with {score}. It leads {view.name(ranking[1])} by {lead}."
 
 
-def _agreement(view: SystemView) -> str:
+def agreement(view: SystemView) -> str:
     best = view.ranking(view.late)[:2]
     thresholds = view.settings.mastery_thresholds
     threshold = min(thresholds, key=lambda value: abs(value - 0.8))
@@ -106,9 +127,9 @@ def _agreement(view: SystemView) -> str:
         return ""
     rule = f"With mastery declared at P(correct) of {threshold:g}"
     if "same_opportunity_if_declared" not in shares:
-        return f" {rule}, neither {best[0]} nor {best[1]} ever declares it."
+        return f" {rule}, neither {view.name(best[0])} nor {view.name(best[1])} ever declares it."
     return (
-        f" {rule}, {best[0]} or {best[1]} declares it in {shares['either_declares']:.0%} of cases. In "
+        f" {rule}, {view.name(best[0])} or {view.name(best[1])} declares it in {shares['either_declares']:.0%} of cases. In "
         f"{shares['same_opportunity_if_declared']:.0%} of those, both do so at the same opportunity."
     )
 
@@ -117,11 +138,13 @@ def _lead(view: SystemView) -> str:
     model, over = view.pair
     early, late = (view.lead(model, over, span) for span in (view.early, view.late))
     change = view.lead_change(model, over)
-    leads = f"The lead of {model} over {over} is {early.text()} at {view.early} and {late.text()} at {view.late}."
+    leads = (
+        f"The lead of {view.name(model)} over {view.name(over)} is {early} at {view.early} and {late} at {view.late}."
+    )
     if not change.excludes_zero:
         return f"{leads} The data cannot tell whether it changes with practice."
     size = change if change.value > 0 else change.negated()
-    return f"{leads} It {'shrinks' if change.value > 0 else 'grows'} with practice, by {size.text()}."
+    return f"{leads} It {'shrinks' if change.value > 0 else 'grows'} with practice, by {size}."
 
 
 def _share(view: SystemView) -> str:
@@ -156,7 +179,7 @@ def _explanation(view: SystemView) -> str:
     larger = "other skills matter more" if gap.value > 0 else "the item matters more"
     verdict = f"So {larger}." if gap.excludes_zero else "The data cannot tell which matters more."
     return (
-        f"At opportunity {span}, a logistic model of the skill's own history gains {skills.text()} AUC from the "
-        f"student's answers on other skills, {item.text()} from item difficulty, and {both.text()} from both. "
-        f"{verdict} DKVMN loses {memory.text()} when each skill's history is kept apart."
+        f"At opportunity {span}, a logistic model of the skill's own history gains {skills} AUC from the "
+        f"student's answers on other skills, {item} from item difficulty, and {both} from both. "
+        f"{verdict} DKVMN loses {memory} when each skill's history is kept apart."
     )

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import pandas as pd
 
 from coldstart.monitoring.verdicts import (
     BAD_DATA,
@@ -16,11 +20,12 @@ from coldstart.monitoring.verdicts import (
     WORSE,
     health_of,
 )
+from coldstart.report.cells import Estimate
 from coldstart.report.study_findings import listed
 from kt_core.metrics import METRICS
 
 _HEADLINES = {
-    HEALTHY: "Healthy: nothing is wrong with the data, and no model is clearly worse.",
+    HEALTHY: "Healthy: the data pass every check, and no model is clearly worse.",
     BAD_DATA: "Bad data: this window is not like the baseline.",
     WORSE: "A gate failed: a model is clearly beyond its limit.",
     STALE: "Stale: the log has no recent responses.",
@@ -44,8 +49,8 @@ class Health(NamedTuple):
     checked: str  # What passed, and what could not be told.
 
 
-def health(verdicts: dict[str, Any], has_several_systems: bool) -> Health:
-    """`verdicts` are the contents of gates.json."""
+def health(verdicts: dict[str, Any], has_several_systems: bool, titles: Mapping[str, str]) -> Health:
+    """`verdicts` are the contents of gates.json, and `titles` has any other names to give the models."""
     word, checks, gates = health_of(verdicts), verdicts.get("checks", []), verdicts["gates"]
     problems = [
         Problem(text, "Check that the export ran, and that it wrote where `logs` points.") for text in verdicts["stale"]
@@ -55,7 +60,7 @@ def health(verdicts: dict[str, Any], has_several_systems: bool) -> Health:
             f"{check['advice']} If this is expected, change checks.{check['setting']}, which is {check['limit']:g}."
         )
         problems.append(Problem(check["message"], advice, check["system"]))
-    problems += [_of_gate(gate, word) for gate in gates if gate["verdict"] == FAIL]
+    problems += [_of_gate(gate, word, titles) for gate in gates if gate["verdict"] == FAIL]
     if has_several_systems:
         problems = [one._replace(text=f"{one.system}: {one.text}") if one.system else one for one in problems]
     checked = [_checked(checks, gates)]
@@ -65,13 +70,11 @@ def health(verdicts: dict[str, Any], has_several_systems: bool) -> Health:
     return Health(word, headline, problems[:_MOST_LISTED], " ".join(checked))
 
 
-def _of_gate(gate: dict[str, Any], word: str) -> Problem:
-    where = (
-        f"on the skill {gate['skill']}"
-        if gate["skill"]
-        else f"over {gate['scope'].replace('overall', 'all responses').replace('_', ' ')}"
-    )
-    subject = f"{METRICS[gate['metric']].title} of {gate['model']} {where}, at opportunities {gate['opportunities']},"
+def _of_gate(gate: dict[str, Any], word: str, titles: Mapping[str, str]) -> Problem:
+    scope = gate["scope"].replace("overall", "all responses").replace("_", " ")
+    where = f"on the skill {gate['skill']}" if gate["skill"] else f"over {scope}"
+    subject = f"{METRICS[gate['metric']].title} of {titles.get(gate['model'], gate['model'])} {where}"
+    subject += "" if gate["opportunities"] == "all" else f", at opportunities {gate['opportunities']},"
     if gate["rule"] != "max_drop":
         text = f"{subject} is {gate['value']:.3f}. Its {gate['rule']} is {gate['limit']:g}."
     elif gate.get("before") is None:
@@ -102,3 +105,35 @@ def _checked(checks: list[dict[str, Any]], gates: list[dict[str, Any]]) -> str:
         too_few = f", and {n_open:,} had too few students to tell" if n_open else ""
         said.append(f"Of {len(gates):,} gates on the models, {n_passed:,} passed{too_few}.")
     return " ".join(said)
+
+
+def gate_table(gates: list[dict[str, Any]]) -> pd.DataFrame:
+    """Failures first."""
+
+    def number(gate: dict[str, Any], key: str) -> float:
+        return math.nan if gate.get(key) is None else float(gate[key])
+
+    rows = [
+        {
+            "verdict": gate["verdict"],
+            "system": gate["system"],
+            "model": gate["model"],
+            "where": f"{gate['skill'] or gate['scope']} at {gate['opportunities']}",
+            "rule": f"{gate['metric']} {gate['rule']} {gate['limit']:g}",
+            "before": number(gate, "before"),
+            "after": number(gate, "after"),
+            "estimate or change": Estimate(number(gate, "value"), number(gate, "low"), number(gate, "high")),
+            "note": gate["reason"] or "",
+        }
+        for gate in gates
+    ]
+    return pd.DataFrame(sorted(rows, key=lambda row: row["verdict"]))
+
+
+def check_table(checks: list[dict[str, Any]]) -> pd.DataFrame:
+    rows = [
+        {key: check[key] for key in ("verdict", "system", "before", "after")}
+        | {"what was found": check["message"], "limit": f"checks.{check['setting']} {check['limit']:g}"}
+        for check in checks
+    ]
+    return pd.DataFrame(sorted(rows, key=lambda row: row["verdict"]))

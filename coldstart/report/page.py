@@ -1,136 +1,114 @@
-"""report.html: one file, with its scripts and data inside it."""
+"""report.html: one file, with its scripts and data inside it.
+
+Each system's sections are rendered here. The first system's stand in the page, and the others wait, packed, until they
+are chosen. The browser only draws the charts and the table of skills.
+"""
 
 from __future__ import annotations
 
-from functools import cache
-from importlib.metadata import version
-from importlib.resources import files
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import vl_convert
 import yaml
-from jinja2 import Environment, FunctionLoader, StrictUndefined
 
-from coldstart.report.exports import cell_text
+from coldstart.report import charts, skills
+from coldstart.report.answers import answers, data_name, data_sentence
+from coldstart.report.cells import Table
 from coldstart.report.findings import findings
+from coldstart.report.health import check_table, gate_table, health
+from coldstart.report.html import Shown, copies_of, packed, render
+from coldstart.report.model_names import Palette, description_of
+from coldstart.report.study_findings import across_systems, day
 from coldstart.report.system_charts import curve, specs_of
-from coldstart.report.tables import Table, across_systems
-from coldstart.report.terminal import gate_table
-from coldstart.report.view import FINDINGS_METRIC, SystemView
+from coldstart.report.tables import verdicts
+from coldstart.report.view import FINDINGS_METRIC, LONGEST_CURVE, SystemView
 from coldstart.run_tables import RunTables
-from kt_core.machine import cache_folder
-from kt_core.storage.location import Location
 from kt_spark.evaluate.intervals import MIN_EACH_ANSWER, MIN_STUDENTS
 
-# The skills that can be called up share about this many bytes, the most practised first.
-_SKILL_BYTES = 6_000_000
-_SKILL_METRICS = (FINDINGS_METRIC, "rmse")
-_ROWS_SHOWN = 300
+# The systems share these evenly. The most practised skills come first.
+_MOST_SKILLS_LISTED, _MOST_NUMBERS_OF_SKILLS = 40_000, 2_000_000
+_LIMITS = {
+    "students": MIN_STUDENTS,
+    "each_answer": MIN_EACH_ANSWER,
+    "few_students": charts.FEW_STUDENTS,
+    "mastered": skills.MASTERED,
+    "gain": skills.LEAST_GAIN,
+    "curve": LONGEST_CURVE,
+}
 
 
-def render(template: str, **context: Any) -> str:
-    def load(name: str) -> str:
-        return (files("coldstart.report") / "templates" / name).read_text(encoding="utf-8")
-
-    environment = Environment(loader=FunctionLoader(load), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters["cell"] = cell_text
-    return environment.get_template(template).render(vega=_vega(), rows_shown=_ROWS_SHOWN, **context)
-
-
-@cache
-def _vega() -> str:
-    """Bundling Vega takes over two seconds, so the bundle is kept."""
-    folder, snippet = cache_folder(), "window.vegaEmbed = vegaEmbed;"
-    if folder is None:
-        return vl_convert.javascript_bundle(snippet)
-    kept = Location.of(str(folder / f"vega-{version('vl-convert-python')}.js"))
-    if not kept.exists():
-        kept.write_text(vl_convert.javascript_bundle(snippet))
-    return kept.read_bytes().decode()
-
-
-def render_report(results: RunTables, views: list[SystemView], tables: list[dict[str, Table]]) -> str:
-    systems, data = [], []
-    for view, own in zip(views, tables, strict=True):
-        specs = specs_of(view)
-        skills, n_skills = _skills(view, _SKILL_BYTES // len(views))
-        templates = [curve(view, metric, "top_skills", "") | {"data": None} for metric in _SKILL_METRICS]
-        data.append(
-            {
-                "charts": specs,
-                "skills": skills,
-                "skillCharts": templates,
-                "models": view.models,
-                "spans": view.singles,
-            }
-        )
-        systems.append(
-            {
-                "name": view.system,
-                "facts": results.ledger.systems[view.system],
-                "findings": findings(view),
-                "tables": own,
-                "charts": specs,
-                "skills_left_out": n_skills - len(skills),
-                "margin": view.settings.equivalence_margin,
-            }
-        )
-    ledger = results.ledger
+def render_report(
+    results: RunTables, views: list[SystemView], tables: list[dict[str, Table]], baseline: RunTables | None
+) -> str:
+    ledger, titles = results.ledger, Palette(results.models).titles
+    views = [view.with_titles() for view in views]
+    systems = [_system(view, own, len(views)) for view, own in zip(views, tables, strict=True)]
+    first_html = systems[0].pop("html") if systems else ""
+    dropped = pd.DataFrame(results.gates["skills_that_dropped"]).rename(columns={"value": "change"})
+    of_run = [
+        Shown.of(Table("checks", "Checks on the data", check_table(results.gates.get("checks", []))), titles, 2),
+        Shown.of(Table("gates", "Gates on the models", gate_table(results.gates["gates"])), titles, 4),
+        Shown.of(Table("dropped", "Skills whose AUC within fold clearly fell", dropped), titles, 4),
+        *([Shown.of(verdicts(views), titles, 1, len(views))] if len(views) > 1 else []),
+    ]
+    shown = {table.name: table for table in of_run if table.lines}
+    names = [view.system for view in views]
     return render(
         "report.html",
-        systems=systems,
-        data=data,
-        manifest=ledger,
-        given=[name for name, fit in ledger.fits.items() if fit.kind == "given"],
-        has_own_fits=any(fit.kind != "given" for fit in ledger.fits.values()),
-        verdicts=results.gates,
-        gates=Table("gates", "Gates", gate_table(results.gates["gates"])),
-        dropped=Table(
-            "dropped",
-            "Skills whose AUC within fold clearly fell",
-            pd.DataFrame(results.gates["skills_that_dropped"]),
-        ),
-        overview=across_systems(views) if len(views) > 1 else None,
-        withheld=ledger.stages.evaluate.groups_withheld if ledger.stages.evaluate else {},
+        title=data_name(views[0]) if len(views) == 1 else f"{len(views)} systems" if views else "an empty window",
+        systems=names,
+        first_html=first_html,
+        data={"names": names, "systems": list(map(packed, systems)), "copies": copies_of(shown)},
+        tables=shown,
+        across_systems=across_systems(views),
+        health=health(results.gates, len(ledger.systems) > 1, titles),
+        window=_period(results),
+        baseline=baseline and {"name": baseline.folder.root.name, "window": _period(baseline)},
+        is_scheduled=bool(baseline or ledger.settings.get("models_from")),
         settings=yaml.safe_dump(
             ledger.model_dump(mode="json", include={"settings", "window", "versions"}),
             sort_keys=False,
             allow_unicode=True,
         ),
-        min_students=MIN_STUDENTS,
-        min_each=MIN_EACH_ANSWER,
     )
 
 
-def _skills(view: SystemView, budget: int) -> tuple[list[dict[str, Any]], int]:
-    """Each skill's curves in thousandths (metric, model, opportunity, value/low/high), students and parameters."""
-    attrition = view.table("attrition")
-    names = attrition.groupby("skill")["students"].sum().sort_values(ascending=False, kind="stable").index
-    parameters = view.table("parameters", model=view.models)
-    parameters = parameters[parameters["fold"].isna() & parameters["item"].isna()]
-    size = 5 * 3 * len(_SKILL_METRICS) * len(view.models) * len(view.singles) + 50 * (len(parameters) // len(names) + 2)
-    shown = names[: np.searchsorted(np.cumsum(size + 2 * names.str.len()), budget) or 1]
-    axes = {
-        "skill": list(shown),
-        "metric": list(_SKILL_METRICS),
-        "model": view.models,
-        "opportunities": view.singles,
+def _period(run: RunTables) -> str:
+    ends = {"from": run.ledger.window.since, "until": run.ledger.window.until}
+    return " ".join(f"{word} {day(instant)}" for word, instant in ends.items() if instant) or "the whole log"
+
+
+def _system(view: SystemView, tables: dict[str, Table], n_systems: int) -> dict[str, Any]:
+    titles, ledger, specs = view.palette.titles, view.results.ledger, specs_of(view)
+    shown = {name: Shown.of(table, titles) for name, table in tables.items() if name != "skills"}
+    listed = Shown.of(tables["skills"], titles, 1, _MOST_SKILLS_LISTED // n_systems)
+    names = tables["skills"].frame["skill"].head(len(listed.lines))
+    details = skills.skill_details(view, names, _MOST_NUMBERS_OF_SKILLS // n_systems)
+    flags = tables["skills"].frame["flags"]
+    html = render(
+        "system.html",
+        name=data_name(view) if n_systems > 1 else None,
+        data_sentence=data_sentence(view),
+        answers=answers(view),
+        findings=findings(view),
+        models={titles[model]: description_of(model) for model in view.models},
+        notes=ledger.systems[view.system].notes,
+        tables=shown,
+        charts=specs,
+        skills=listed,
+        flag_counts={flag: int(flags.str.contains(flag).sum()) for flag in skills.FLAGS},
+        n_detailed=len(details),
+        withheld=ledger.stages.evaluate.groups_withheld if ledger.stages.evaluate else {},
+        has_fallback=bool(view.fallback_shares),
+        evaluation=view.settings,
+        limits=_LIMITS,
+    )
+    of_skills = {
+        "rows": [[name, *(text for text, _ in line.cells)] for name, line in zip(names, listed.lines, strict=True)],
+        "details": details,
+        "models": [titles[model] for model in view.models],
+        "opportunities": list(map(int, view.singles)),
+        "learningChart": charts.learning_curve(charts.Styles(view.palette, view.models)),
+        "aucChart": curve(view, FINDINGS_METRIC, "top_skills", "AUC within fold") | {"data": None},
     }
-    rows = view.table("metrics", scope="skill", **axes).set_index(list(axes))[["value", "low", "high"]]
-    values = rows.reindex(pd.MultiIndex.from_product(list(axes.values()))).to_numpy().reshape(len(shown), -1)
-    thousandths = np.where(np.isnan(values), -1, np.rint(1000 * values)).astype(int).tolist()
-    reached = attrition[attrition["opportunity"].isin(list(map(int, view.singles)))]
-    reached = reached.pivot(index="skill", columns="opportunity", values="students")
-    students = (
-        reached.reindex(index=shown, columns=list(map(int, view.singles))).fillna(0).astype(int).to_numpy().tolist()
-    )
-    fitted: dict[str, list[Any]] = {}
-    for row in parameters[parameters["skill"].isin(shown)].itertuples():
-        fitted.setdefault(row.skill, []).append([row.model, row.parameter, round(row.value, 3), int(row.on_bound)])
-    skills = zip(shown, thousandths, students, strict=True)
-    return [
-        {"name": name, "curves": c, "students": s, "parameters": fitted.get(name, [])} for name, c, s in skills
-    ], len(names)
+    return {"html": html, "charts": specs, "copies": copies_of(shown | {"skills": listed}), "skills": of_skills}

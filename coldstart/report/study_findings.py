@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
+from coldstart.report.cells import Estimate
+from coldstart.report.view import FINDINGS_METRIC, SystemView
 from kt_core.settings import Settings
 
 ALPHA = 0.05
@@ -23,7 +24,7 @@ def design(view: SystemView) -> str:
     kinds = {fit.kind for fit in ledger.fits.values()}
     if kinds == {"given"}:
         return "The predictions were made elsewhere, so nothing here shows what their models had seen."
-    said = ["Each student is predicted by models that were trained on other students."]
+    said = ["The models that coldstart fitted never saw the student whom they predict."]
     if facts.clusters:
         intervals = "too few for intervals" if view.has_too_few_clusters else "which the intervals take as their units"
         said = [
@@ -39,6 +40,11 @@ def design(view: SystemView) -> str:
         said.append(
             f"Only responses from {day(window.since)} on are scored, but this is not a split by time: the fits also "
             "learned from other students' responses in that window. For a forecast, set split to time:DATE."
+        )
+    if given := [view.name(name) for name, fit in ledger.fits.items() if fit.kind == "given"]:
+        said.append(
+            f"The predictions of {listed(given)} were made elsewhere, so nothing here shows what they had seen. Unless "
+            "the log gives their folds, a difference that involves them is claimed only if it also holds across folds."
         )
     if "frozen" in kinds:
         said.append("The saved models of an earlier run were used as they were.")
@@ -56,7 +62,7 @@ def day(instant: str) -> str:
 
 
 def stayers(view: SystemView) -> str:
-    if not view.results.has("stayers"):
+    if not view.results.has("stayers") or view.settings.last_opportunity == 1:
         return ""
     model, over = view.pair
     everyone = view.lead_change(model, over)
@@ -67,8 +73,8 @@ def stayers(view: SystemView) -> str:
     way, size = ("shrinks", staying) if staying.value > 0 else ("grows", staying.negated())
     for_all = everyone.value if staying.value > 0 else -everyone.value
     start = (
-        f"Early and late opportunities are reached by different students. Among only the {who}, the lead of {model} "
-        f"{way} with practice by {size.text()}, against {for_all:z.3f} for everyone."
+        f"Early and late opportunities are reached by different students. Among only the {who}, the lead of "
+        f"{view.name(model)} {way} with practice by {size}, against {for_all:z.3f} for everyone."
     )
     if not everyone.excludes_zero:
         return f"{start} {'The change shows only among them' if staying.excludes_zero else 'Neither shows a change'}."
@@ -86,9 +92,9 @@ def skills(view: SystemView) -> str:
     clear = rows[rows["p_adjusted"] < ALPHA].sort_values("lead", key=abs, ascending=False)
     start = f"At opportunities {view.early}, {len(rows):,} skills have enough data to compare. Allowing for that many,"
     if clear.empty:
-        return f"{start} {model} and {over} clearly differ on none."
+        return f"{start} {view.name(model)} and {view.name(over)} clearly differ on none."
     leads = [
-        f"{name} leads on {len(own):,} (most on {listed(own['skill'].head(_MOST_NAMED).tolist())})"
+        f"{view.name(name)} leads on {len(own):,} (most on {listed(own['skill'].head(_MOST_NAMED).tolist())})"
         for name, own in ((model, clear[clear["lead"] > 0]), (over, clear[clear["lead"] < 0]))
         if len(own)
     ]
@@ -99,26 +105,26 @@ def listed(names: Sequence[str], last: str = "and") -> str:
     return f" {last} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def group_gaps(view: SystemView) -> pd.DataFrame:
+def judged_gaps(view: SystemView) -> pd.DataFrame:
     """Those that the findings judge: the compared model's, over all opportunities."""
     wanted = {"model": view.leader or view.reference, "metric": FINDINGS_METRIC, "opportunities": "all"}
     return view.table("group_gaps", **wanted).dropna(subset="p_adjusted")
 
 
 def groups(view: SystemView) -> str:
-    if not view.results.has("group_gaps") or (gaps := group_gaps(view)).empty:
+    if not view.results.has("group_gaps") or (gaps := judged_gaps(view)).empty:
         return ""
     model, clear = gaps["model"].iloc[0], gaps[gaps["p_adjusted"] < ALPHA]
     allowing = f"Allowing for the {len(gaps):,} comparisons between groups," if len(gaps) > 1 else "Of the two groups,"
     if clear.empty:
-        return f"{allowing} {model} does not clearly predict any group better than another."
+        return f"{allowing} {view.name(model)} does not clearly predict any group better than another."
     row = next(clear.sort_values("value", key=abs, ascending=False).itertuples())
     better, worse, gap = (row.group, row.versus, Estimate.of(row))
     if gap.value < 0:
         better, worse, gap = worse, better, gap.negated()
     return (
-        f"{allowing} {model} clearly predicts one group better than another in {len(clear):,} of {len(gaps):,}. The "
-        f"largest gap is by {row.column}: its AUC for {better} is higher than for {worse} by {gap.text()}."
+        f"{allowing} {view.name(model)} clearly predicts one group better than another in {len(clear):,} of "
+        f"{len(gaps):,}. The largest gap is by {row.column}: its AUC for {better} is higher than for {worse} by {gap}."
     )
 
 
@@ -140,10 +146,10 @@ def training_sizes(view: SystemView) -> str:
             continue
         best = rows.loc[rows.groupby("training_students", sort=False)["value"].idxmax()]
         winners = [
-            f"{row.model}{_doubt(view, span, row.model, row.training_students)} with {row.training_students}"
+            f"{view.name(row.model)}{_doubt(view, span, row.model, row.training_students)} with {row.training_students}"
             for row in best.itertuples()
         ]
-        enough = [f"{model} from {_enough(own)}" for model, own in rows.groupby("model", sort=False)]
+        enough = [f"{view.name(model)} from {_enough(own)}" for model, own in rows.groupby("model", sort=False)]
         said.append(
             f"At opportunities {span}, the best model is {listed(winners)} training students. Each is within "
             f"{_CLOSE_TO_BEST:g} of its own best AUC: {listed(enough)}."
@@ -174,9 +180,9 @@ def across_systems(views: Sequence[SystemView]) -> str:
     results, model, over = views[0].results, views[0].leader, views[0].reference
     verdicts = [view.holds(model) for view in views]
     said = (
-        f"The paper's finding is that {model} leads {over} at first attempts, and by more than later. Of {len(views)} "
-        f"systems, it holds on {verdicts.count('yes')}, fails on {verdicts.count('no')}, and the data cannot tell on "
-        f"{verdicts.count('cannot tell')}."
+        f"The paper's finding is that {views[0].name(model)} leads {views[0].name(over)} at first attempts, and "
+        f"by more than later. Of {len(views)} systems, it holds on {verdicts.count('yes')}, fails on "
+        f"{verdicts.count('no')}, and the data cannot tell on {verdicts.count('cannot tell')}."
     )
     if not results.has("across_systems"):
         return said
@@ -187,7 +193,7 @@ def across_systems(views: Sequence[SystemView]) -> str:
         if row.model != model:
             mean, further = mean.negated(), further.negated()
         said += (
-            f" Pooled over {row.systems} systems, the early lead less the late one is {mean.text()}, and the systems "
+            f" Pooled over {row.systems} systems, the early lead less the late one is {mean}, and the systems "
             f"differ from that with a standard deviation of {row.spread:.3f}."
         )
         if further.has_interval:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import pandas as pd
 
 from coldstart.configuration.catalog import EXPLANATION
-from coldstart.report.study_findings import by_training_size
-from coldstart.report.view import FINDINGS_METRIC, Estimate, SystemView
+from coldstart.report.cells import Estimate, Share, Table
+from coldstart.report.study_findings import ALPHA, by_training_size, judged_gaps
+from coldstart.report.view import FINDINGS_METRIC, SystemView
 from kt_core.manifest import SystemFacts
 from kt_core.metrics import METRICS
 
@@ -18,24 +19,28 @@ MEAN = "Mean of these skills"
 _SCOPES = {"overall": "all responses", "top_skills": "top skills"}
 
 
-class Table(NamedTuple):
-    name: str
-    title: str
-    frame: pd.DataFrame
-
-
 def _at(span: str) -> str:
     """A spreadsheet would take a heading of `3-8` for a date."""
     return "all" if span == "all" else f"at {span}"
 
 
-def _spread(rows: pd.DataFrame, index: list[str], columns: str, pattern: str = ".3f") -> pd.DataFrame:
-    """Values with their intervals, one column for each value of `columns`, in order of appearance."""
-    cells: dict[tuple[object, ...], dict[str, str]] = {}
-    for row in rows.itertuples():
-        key = tuple(getattr(row, name) for name in index)
-        cells.setdefault(key, {})[getattr(row, columns)] = Estimate.of(row).text(pattern)
-    return pd.DataFrame([dict(zip(index, key, strict=True)) | found for key, found in cells.items()])
+def _spread(
+    rows: Iterable[Any], labels: Callable[[Any], dict[str, Any]], heading: Callable[[Any], str], pattern: str = ".3f"
+) -> pd.DataFrame:
+    """A line for each set of labels and a column for each heading, in order of appearance."""
+    lines: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for row in rows:
+        own = labels(row)
+        lines.setdefault(tuple(own.values()), own)[heading(row)] = Estimate.of(row, pattern)
+    return pd.DataFrame(lines.values())
+
+
+def _columns(*names: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda row: {name: getattr(row, name) for name in names}
+
+
+def _span(row: Any) -> str:
+    return _at(row.opportunities)
 
 
 def students(view: SystemView) -> Table:
@@ -48,13 +53,11 @@ def students(view: SystemView) -> Table:
 def _by_opportunity(view: SystemView, metric: str) -> pd.DataFrame:
     spans = [label for label in view.settings.opportunities if label not in (view.early, view.late, "all")]
     spans = spans or view.settings.ranges()
-    of_skills = view.table("metrics", metric=metric, skill=view.top_skills)
-    values = of_skills.set_index(["skill", "model", "opportunities"])["value"].to_dict()
-    rows = [
-        [MEAN, model, *(view.estimate(model, s, "top_skills", metric).value for s in spans)] for model in view.models
-    ]
+    of_skills = view.records("metrics", metric=metric, skill=view.top_skills)
+    values = {(row.skill, row.model, row.opportunities): Estimate.of(row) for row in of_skills}
+    rows = [[MEAN, model, *(view.estimate(model, s, "top_skills", metric) for s in spans)] for model in view.models]
     rows += [
-        [skill, model, *(values.get((skill, model, span), math.nan) for span in spans)]
+        [skill, model, *(values.get((skill, model, span), Estimate()) for span in spans)]
         for skill in sorted(view.top_skills)
         for model in view.models
     ]
@@ -79,22 +82,25 @@ def auc_within_fold(view: SystemView) -> Table:
 
 def overall(view: SystemView) -> Table:
     spans = dict.fromkeys([*view.singles[:1], view.early, view.late, "all"])
-    rows = [
-        {"model": model} | {_at(span): view.estimate(model, span).text() for span in spans} for model in view.models
-    ]
+    rows = [{"model": model} | {_at(span): view.estimate(model, span) for span in spans} for model in view.models]
     return Table("overall", "AUC within fold, all responses", pd.DataFrame(rows))
 
 
 def every_metric(view: SystemView) -> Table:
-    rows = view.table("metrics", scope="overall", model=view.models, opportunities=[view.early, view.late])
-    rows = rows.assign(span=rows["opportunities"].map(_at)).sort_values("metric", kind="stable")
-    rows["metric"] = rows["metric"].map({name: metric.title for name, metric in METRICS.items()})
-    return Table("every_metric", "Every metric, all responses", _spread(rows, ["metric", "model"], "span"))
+    rows = view.records("metrics", scope="overall", model=view.models, opportunities=[view.early, view.late])
+    frame = _spread(
+        sorted(rows, key=lambda row: row.metric),
+        lambda row: {"metric": METRICS[row.metric].title, "model": row.model},
+        _span,
+    )
+    return Table("every_metric", "Every metric, all responses", frame)
 
 
 def leads(view: SystemView) -> Table:
+    verdicts = view.records("equivalence")
+
     def equivalent_from(model: str, scope: str) -> str:
-        rows = view.of_pair("equivalence", model, view.reference, scope=scope).itertuples()
+        rows = (row for row in verdicts if {row.model, row.baseline} == {model, view.reference} and row.scope == scope)
         return next(
             (f"{row.from_opportunity:.0f}" if row.verdict == "equivalent" else row.verdict for row in rows), "-"
         )
@@ -103,83 +109,97 @@ def leads(view: SystemView) -> Table:
         {
             "model": model,
             "scope": label,
-            **{
-                f"lead {_at(span)}": view.lead(model, view.reference, span, scope).text()
-                for span in (view.early, view.late)
-            },
-            "difference": view.lead_change(model, view.reference, scope).text(),
+            **{f"lead {_at(span)}": view.lead(model, view.reference, span, scope) for span in (view.early, view.late)},
+            "difference": view.lead_change(model, view.reference, scope),
             "larger early": view.holds(model, scope),
             "equivalent from": equivalent_from(model, scope),
         }
         for model in view.challengers
         for scope, label in _SCOPES.items()
     ]
-    return Table("leads", f"Lead over {view.reference} in AUC within fold", pd.DataFrame(rows))
+    return Table("leads", f"Lead over {view.palette.titles[view.reference]} in AUC within fold", pd.DataFrame(rows))
 
 
 def stayers(view: SystemView) -> Table:
-    title, spans = "Stayers: AUC within fold", [*view.singles, view.early, view.late]
-    if not view.results.has("stayers"):
-        return Table("stayers", title, pd.DataFrame())
-    rows = view.table("stayers", metric=FINDINGS_METRIC, scope="overall", model=view.models, opportunities=spans)
-    return Table("stayers", title, _spread(rows.assign(span=rows["opportunities"].map(_at)), ["model"], "span"))
+    wanted = {"metric": FINDINGS_METRIC, "scope": "overall", "opportunities": [*view.singles, view.early, view.late]}
+    rows = view.records("stayers", model=view.models, **wanted) if view.results.has("stayers") else []
+    return Table("stayers", "AUC within fold among stayers", _spread(rows, _columns("model"), _span))
 
 
 def training_sizes(view: SystemView) -> Table:
-    rows = pd.concat(by_training_size(view, span) for span in (view.early, view.late))
-    frame = _spread(rows.assign(span=rows["opportunities"].map(_at)), ["span", "training_students"], "model")
-    return Table(
-        "training_sizes",
-        "AUC within fold by the number of training students",
-        frame.rename(columns={"span": "opportunities"}),
+    rows = (row for span in (view.early, view.late) for row in by_training_size(view, span).itertuples())
+    frame = _spread(
+        rows,
+        lambda row: {"opportunities": _span(row), "training students": row.training_students},
+        lambda row: row.model,
     )
+    return Table("training_sizes", "AUC within fold by the number of training students", frame)
+
+
+def repeats(view: SystemView) -> Table:
+    wanted = {"metric": FINDINGS_METRIC, "scope": "overall", "opportunities": [view.early, view.late, "all"]}
+    rows = view.records("repeats", model=view.models, **wanted) if view.results.has("repeats") else []
+    frame = _spread(sorted(rows, key=lambda row: view.models.index(row.model)), _columns("model", "repeat"), _span)
+    return Table("repeats", "AUC within fold in each repeat", frame)
 
 
 def gap_shares(view: SystemView) -> Table:
-    columns: dict[str, pd.Series] = {}
-    for model in view.challengers:
-        rows = view.of_pair("gap_shares", model, view.reference).set_index("opportunities")
-        columns.setdefault("share of responses", rows["share_of_responses"].map("{:.1%}".format))
-        columns[f"share of gap: {model}"] = pd.Series(
-            [Estimate.of(row).text(".0%") for row in rows.itertuples()], rows.index
-        )
-    frame = pd.DataFrame(columns).rename_axis("opportunity").reset_index()
-    return Table("gap_shares", f"Where the gap from {view.reference} in Brier score arises", frame)
+    lines: dict[str, dict[str, Any]] = {}
+    for row in view.records("gap_shares", model=view.models, baseline=view.models):
+        if view.reference in (row.model, row.baseline):
+            start = {"opportunity": row.opportunities, "share of responses": Share(row.share_of_responses)}
+            model = row.baseline if row.model == view.reference else row.model
+            lines.setdefault(row.opportunities, start)[f"share of gap: {model}"] = Estimate.of(row, ".0%")
+    title = f"Where the gap from {view.palette.titles[view.reference]} in Brier score arises"
+    return Table("gap_shares", title, pd.DataFrame(lines.values()))
 
 
 def explanation(view: SystemView) -> Table:
     spans = dict.fromkeys([*view.singles[:3], view.early, view.late])
     rows = [
-        {"gain from": thing, "models": f"{model} less {over}"}
-        | {_at(s): view.lead(model, over, s).text() for s in spans}
+        {"gain from": thing, "models": f"{model} less {over}"} | {_at(s): view.lead(model, over, s) for s in spans}
         for model, over, thing in EXPLANATION * view.explains
     ]
     return Table("explanation", "What each kind of evidence adds to AUC within fold", pd.DataFrame(rows))
 
 
-def cold_starts(view: SystemView) -> Table:
-    rows = view.table("cold_starts", metric=FINDINGS_METRIC, opportunities="all", model=view.models)
-    names = {
+def cold_start_names(view: SystemView) -> dict[str, str]:
+    return {
         "new_student": f"a student's first {view.settings.new_student_responses} responses",
         "unseen_item": "items unseen in training",
         "unseen_skill": "skills unseen in training",
     }
-    frame = _spread(rows.assign(stratum=rows["cold_start"].map(names)), ["stratum", "responses"], "model")
+
+
+def cold_starts(view: SystemView) -> Table:
+    rows, names = (
+        view.records("cold_starts", metric=FINDINGS_METRIC, opportunities="all", model=view.models),
+        cold_start_names(view),
+    )
+    frame = _spread(
+        rows, lambda row: {"stratum": names[row.cold_start], "responses": row.responses}, lambda row: row.model
+    )
     return Table("cold_starts", "Other kinds of cold start: AUC within fold", frame)
 
 
+def _of_mastery(view: SystemView, of_pairs: bool, labels: Callable[[Any], dict[str, Any]]) -> pd.DataFrame:
+    wanted = {"model": view.models, "baseline": view.models if of_pairs else [None]}
+    rows = sorted(
+        (row for row in view.records("mastery", **wanted) if row.metric != "mastered"), key=lambda row: row.threshold
+    )
+    return _spread(rows, labels, lambda row: row.metric.replace("_", " "), ".2f")
+
+
 def mastery(view: SystemView) -> Table:
-    rows = view.table("mastery", model=view.models)
-    rows = rows[rows["baseline"].isna()].sort_values("threshold", kind="stable")
-    rows = rows.assign(rule=rows["basis"].map({"p": "P(correct)", "p_mastered": "P(mastered)"}))
-    rows = rows[rows["metric"] != "mastered"].assign(heading=rows["metric"].str.replace("_", " "))
-    return Table("mastery", "Mastery decisions", _spread(rows, ["threshold", "model", "rule"], "heading", ".2f"))
+    rules = {"p": "P(correct)", "p_mastered": "P(mastered)"}
+    frame = _of_mastery(
+        view, False, lambda row: {"threshold": row.threshold, "model": row.model, "rule": rules[row.basis]}
+    )
+    return Table("mastery", "Mastery decisions", frame)
 
 
 def agreement(view: SystemView) -> Table:
-    rows = view.table("mastery", model=view.models, baseline=view.models).sort_values("threshold", kind="stable")
-    rows = rows.assign(heading=rows["metric"].str.replace("_", " "))
-    frame = _spread(rows, ["threshold", "model", "baseline"], "heading", ".2f")
+    frame = _of_mastery(view, True, _columns("threshold", "model", "baseline"))
     return Table("mastery_agreement", "How often two models decide alike", frame)
 
 
@@ -187,8 +207,7 @@ def _of_groups(view: SystemView, name: str, index: list[str]) -> pd.DataFrame:
     if not view.results.has(name):
         return pd.DataFrame()
     rows = view.table(name, metric=FINDINGS_METRIC, opportunities=[view.early, view.late, "all"], model=view.models)
-    rows = rows.sort_values(index, kind="stable").assign(span=rows["opportunities"].map(_at))
-    return _spread(rows, [*index, "model"], "span")
+    return _spread(rows.sort_values(index, kind="stable").itertuples(), _columns(*index, "model"), _span)
 
 
 def groups(view: SystemView) -> Table:
@@ -198,6 +217,18 @@ def groups(view: SystemView) -> Table:
 def group_gaps(view: SystemView) -> Table:
     frame = _of_groups(view, "group_gaps", ["column", "group", "versus"])
     return Table("group_gaps", "Gaps between groups: AUC within fold", frame)
+
+
+def tested_gaps(view: SystemView) -> Table:
+    """Those that the findings judge, the clearest first."""
+    gaps = judged_gaps(view).sort_values("p_value").itertuples() if view.results.has("group_gaps") else []
+    rows = [
+        _columns("column", "group", "versus")(row)
+        | {"gap": Estimate.of(row), "adjusted p": row.p_adjusted, "clear": "yes" if row.p_adjusted < ALPHA else "no"}
+        for row in gaps
+    ]
+    title = f"Gaps in the AUC of {view.palette.titles[view.leader or view.reference]}, allowing for how many there are"
+    return Table("tested_gaps", title, pd.DataFrame(rows))
 
 
 def bounds(view: SystemView) -> Table:
@@ -242,7 +273,7 @@ def fits(view: SystemView) -> Table:
                 "fallback rows": own.fallback if own else 0,
                 "rows missing": fit.missing,
                 "fitted on": ", ".join(sorted({part.device or "unknown" for part in fit.parts})) or "-",
-                "CPU seconds": f"{own.seconds:.1f}" if own else "-",
+                "CPU seconds": own.seconds if own else math.nan,
             }
         )
     return Table("fits", "Fits", pd.DataFrame(rows))
@@ -251,21 +282,49 @@ def fits(view: SystemView) -> Table:
 def across_systems(views: list[SystemView]) -> Table:
     rows = [
         {"system": view.system, "model": model}
-        | {_at(span): view.estimate(model, span).text() for span in (view.early, view.late)}
+        | {_at(span): view.estimate(model, span) for span in (view.early, view.late)}
         | {"lead is larger early": "-" if model == view.reference else view.holds(model)}
         for view in views
         for model in view.models
     ]
     return Table(
         "systems",
-        f"Systems side by side: AUC within fold, and the lead over {views[0].reference}",
+        f"Systems side by side: AUC within fold, and the lead over {views[0].palette.titles[views[0].reference]}",
         pd.DataFrame(rows),
     )
 
 
+def verdicts(views: list[SystemView]) -> Table:
+    """One line for each system."""
+    model, over = views[0].leader, views[0].reference
+    rows = []
+    for view in views:
+        row: dict[str, Any] = {"system": view.system}
+        if model is not None:
+            row["the paper's finding holds"] = view.holds(model)
+            row |= {f"lead {_at(span)}": view.lead(model, over, span) for span in (view.early, view.late)}
+        for span in (view.early, view.late):
+            row[f"best {_at(span)}"] = next((view.palette.titles[name] for name in view.ranking(span)), "-")
+        rows.append(row | {"responses": view.results.ledger.systems[view.system].scored})
+    titles = views[0].palette.titles
+    title = f"The lead of {titles[model]} over {titles[over]} in each system" if model else "The systems"
+    return Table("verdicts", title, pd.DataFrame(rows))
+
+
 PAPER: list[Callable[[SystemView], Table]] = [students, auc, rmse]
-_OTHERS = [auc_within_fold, overall, every_metric, leads, stayers, training_sizes, gap_shares, explanation, cold_starts]
-_OTHERS += [mastery, agreement, groups, group_gaps, bounds, account, fits]
+_OTHERS = [
+    auc_within_fold,
+    overall,
+    every_metric,
+    leads,
+    stayers,
+    training_sizes,
+    repeats,
+    gap_shares,
+    explanation,
+    cold_starts,
+]
+_OTHERS += [mastery, agreement, groups, group_gaps, tested_gaps, bounds, account, fits]
 
 
 def tables_of(view: SystemView) -> dict[str, Table]:

@@ -9,10 +9,11 @@ import pandas as pd
 
 from coldstart.console import show, show_table
 from coldstart.report import tables
+from coldstart.report.cells import Estimate
 from coldstart.report.findings import findings
-from coldstart.report.health import health
+from coldstart.report.health import gate_table, health
 from coldstart.report.study_findings import across_systems
-from coldstart.report.view import FINDINGS_METRIC, Estimate, has_too_many_systems_to_draw, views_of
+from coldstart.report.view import FINDINGS_METRIC, has_too_many_systems_to_draw, views_of
 from coldstart.run_tables import RunTables
 from kt_core.settings import Evaluation
 
@@ -32,11 +33,11 @@ def show_results(results: RunTables) -> None:
         for table in (build(view) for build in (*tables.PAPER, tables.overall)):
             if "model" in table.frame and "skill" in table.frame:
                 means = table.frame.head(len(view.models)).drop(columns="skill")
-                show_table(f"{table.title}: mean of these skills", means)
+                show_table(f"{table.title}: mean of these skills", means.map(_without_interval))
             else:
                 show_table(table.title, table.frame)
-        for heading, text in findings(view):
-            show("\n" + textwrap.fill(f"{heading} {text}", _WIDTH))
+        for finding in findings(view):
+            show("\n" + textwrap.fill(str(finding), _WIDTH))
     if len(views) > 1:
         show_table(*tables.across_systems(views)[1:])
         show("\n" + textwrap.fill(across_systems(views), _WIDTH))
@@ -46,30 +47,15 @@ def show_results(results: RunTables) -> None:
     if verdicts["gates"]:
         show_table("Gates", gate_table(verdicts["gates"]).head(_ROWS_SHOWN))
     _show_drops(pd.DataFrame(verdicts["skills_that_dropped"]))
-    state = health(verdicts, len(results.ledger.systems) > 1)
+    state = health(verdicts, len(results.ledger.systems) > 1, {})
     if state.headline:
         lines = [state.headline, *(f"- {problem.text} {problem.advice}" for problem in state.problems), state.checked]
         show("\n" + "\n".join(filter(None, lines)))
     show(f"\nReport: {results.folder.root / 'report.html'}")
 
 
-def gate_table(gates: list[dict[str, Any]]) -> pd.DataFrame:
-    """Failures first."""
-    rows = [
-        {
-            "verdict": gate["verdict"],
-            "system": gate["system"],
-            "model": gate["model"],
-            "where": f"{gate['skill'] or gate['scope']} at {gate['opportunities']}",
-            "rule": f"{gate['metric']} {gate['rule']} {gate['limit']:g}",
-            "estimate or change": Estimate(
-                *(float("nan") if gate[key] is None else gate[key] for key in Estimate._fields)
-            ).text(),
-            "note": gate["reason"] or "",
-        }
-        for gate in gates
-    ]
-    return pd.DataFrame(sorted(rows, key=lambda row: row["verdict"]))
+def _without_interval(cell: Any) -> Any:
+    return cell.value if isinstance(cell, Estimate) else cell
 
 
 def _show_drops(dropped: pd.DataFrame) -> None:
@@ -87,7 +73,7 @@ def show_comparison(comparison: Comparison, settings: Evaluation) -> None:
     show_table(
         f"Changes over all responses, {pairing}",
         rows[["system", "model", "metric", "opportunities", "before", "after"]].assign(
-            change=[Estimate.of(row).text() for row in rows.itertuples()]
+            change=[Estimate.of(row) for row in rows.itertuples()]
         ),
     )
     _show_drops(comparison.skills_that_dropped)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from copy import copy
+from functools import cache, cached_property, reduce
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,42 +14,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from coldstart.configuration.catalog import BUILT_IN, EXPLANATION
+from coldstart.report.cells import Estimate
+from coldstart.report.model_names import Palette
 from coldstart.run_tables import RunTables
 from kt_core.grouping import Index
 from kt_core.ranges import single_opportunities
 from kt_spark.evaluate.intervals import MIN_CLUSTERS
 
 FINDINGS_METRIC = "auc_within_fold"
+LONGEST_CURVE = 20
 _USUAL_CHALLENGERS = ("dkvmn", "boost", "simplekt", "dkt")
-
-
-class Estimate(NamedTuple):
-    """A value and its 95% interval. Any of them may be NaN."""
-
-    value: float = float("nan")
-    low: float = float("nan")
-    high: float = float("nan")
-
-    @property
-    def has_interval(self) -> bool:
-        return not math.isnan(self.low)
-
-    @property
-    def excludes_zero(self) -> bool:
-        return self.low > 1e-12 or self.high < -1e-12
-
-    def negated(self) -> Estimate:
-        return Estimate(-self.value, -self.high, -self.low)
-
-    def text(self, pattern: str = ".3f") -> str:
-        if math.isnan(self.value):
-            return "-"
-        ends = f" ({self.low:z{pattern}} to {self.high:z{pattern}})" if self.has_interval else ""
-        return f"{self.value:z{pattern}}{ends}"
-
-    @classmethod
-    def of(cls, row: Any) -> Estimate:
-        return cls(row.value, row.low, row.high)
 
 
 class _BySystem:
@@ -59,8 +35,13 @@ class _BySystem:
 
     def _wanted(self, name: str) -> Any:
         """With many skills and models, the rows on single skills are tens of millions. The report shows few of them."""
-        if name in ("stayers", "training_sizes"):
+        is_rate = (pc.field("metric") == "base_rate") & (pc.field("model") == self._results.models[0])
+        if name == "training_sizes":
             return pc.field("scope") != "skill"
+        if name == "stayers":
+            return (pc.field("scope") != "skill") | is_rate
+        if name == "learning_curves":
+            return pc.field("opportunity") <= LONGEST_CURVE
         if name == "differences":
             is_shown = (pc.field("metric") == FINDINGS_METRIC) & pc.field("low").is_valid()
             return (pc.field("scope") != "skill") | is_shown
@@ -93,6 +74,17 @@ class SystemView:
         self.singles = single_opportunities(self.settings.ranges())
         self.top_skills = results.top_skills(system)
         self._lookups: dict[tuple[str, str], dict[tuple[str, ...], Estimate]] = {}
+        self.palette = Palette(results.models)
+        self._uses_titles = False
+
+    def with_titles(self) -> SystemView:
+        """For the page. On a terminal and in Python, a model goes by the name that one types."""
+        view = copy(self)
+        view._uses_titles = True
+        return view
+
+    def name(self, model: str) -> str:
+        return self.palette.titles[model] if self._uses_titles else model
 
     @cached_property
     def explains(self) -> bool:
@@ -124,17 +116,28 @@ class SystemView:
         return self._selected(name, equal).to_pandas(use_threads=False)
 
     def _selected(self, name: str, equal: dict[str, Any]) -> pa.Table:
-        table = self._rows(name)
+        table, matches = self._rows(name), []
         for column, value in equal.items():
             choices = pa.array(value if isinstance(value, list) else [value], table[column].type)
-            table = table.filter(pc.is_in(table[column], choices))
-        return table
+            matches.append(pc.is_in(table[column], choices))
+        return table.filter(reduce(pc.and_, matches)) if matches else table
+
+    def records(self, name: str, **equal: Any) -> list[Any]:
+        """The same rows, with their columns as attributes. For a few rows this is far quicker than a frame."""
+        table = self._selected(name, equal)
+        numbers = dict.fromkeys((field.name for field in table.schema if pa.types.is_floating(field.type)), math.nan)
+        return [
+            SimpleNamespace(**{key: numbers.get(key) if value is None else value for key, value in row.items()})
+            for row in table.to_pylist()
+        ]
 
     def _lookup(self, name: str, metric: str, *keys: str) -> dict[tuple[str, ...], Estimate]:
         if (name, metric) not in self._lookups:
             rows = self._selected(name, {"metric": metric, "scope": ["overall", "top_skills", "all_skills"]})
             labels = zip(*(rows[key].to_pylist() for key in keys), strict=True)
-            estimates = map(Estimate, *(rows[field].to_numpy().tolist() for field in Estimate._fields), strict=True)
+            estimates = map(
+                Estimate, *(rows[field].to_numpy().tolist() for field in ("value", "low", "high")), strict=True
+            )
             self._lookups[name, metric] = dict(zip(labels, estimates, strict=True))
         return self._lookups[name, metric]
 

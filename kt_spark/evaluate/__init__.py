@@ -12,7 +12,7 @@ its counterpart for comparing two runs. Both choose their estimates in `reported
     6. estimates    values and standard errors; `intervals` turns them into 95% intervals
 
 Where the models' files do not match row for row, `unmatched` does step 2 by a shuffle. `spans` sorts opportunities into
-ranges, and `metrics` has the formulas. `summaries` makes the tables that need no ranking (attrition, calibration,
+ranges, and `metrics` has the formulas. `summaries` makes the tables that need no ranking (`curves`, calibration,
 shares of the gap, and mastery). `repeats` takes means over cross-validations. `claims` then gives the differences their
 p-values, and decides where two models are equivalent, and `across_systems` pools the systems.
 """

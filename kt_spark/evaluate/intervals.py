@@ -44,3 +44,10 @@ def interval_of_metric(value: Array, se: Array, degrees: Array, metric: Array) -
     lowest, highest, is_share = np.array([(one.lowest, one.highest, one.is_share) for one in METRICS.values()]).T
     low, high = interval(value, se, degrees, is_share[metric] > 0)
     return np.maximum(low, lowest[metric]), np.minimum(high, highest[metric])
+
+
+def wilson(share: Any, n: Any, multiplier: float) -> tuple[Any, Any]:
+    """Wilson's interval for a share of n independent trials. It serves for few trials, and for a share of 0 or 1."""
+    centre = share + multiplier**2 / (2 * n)
+    half = multiplier * (share * (1 - share) / n + (multiplier / (2 * n)) ** 2) ** 0.5
+    return (centre - half) / (1 + multiplier**2 / n), (centre + half) / (1 + multiplier**2 / n)

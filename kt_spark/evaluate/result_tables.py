@@ -49,7 +49,10 @@ def evaluate(
     top = top_skills(estimator.units, settings.top_skills)
     tables, withheld = _estimated(estimator, plan, top, settings)
     if other_repeats:
+        tables["metrics"] = list(tables["metrics"])
+        each = [pd.concat(tables["metrics"]), *(read("metrics").to_pandas() for read in other_repeats)]
         tables = {name: _over_repeats(name, parts, other_repeats) for name, parts in tables.items()}
+        tables["repeats"] = [one[one["scope"] != "skill"].assign(repeat=k + 1) for k, one in enumerate(each)]
     facts = {
         "predictions": estimator.survey.n_predictions,
         "top_skills": top.groupby("system")["name"].agg(list).to_dict(),
@@ -87,7 +90,7 @@ def _estimated(
     return {
         **{name: tabulate(estimates, labels, models) for name, labels in of_models.items()},
         **{name: tabulate(estimates, labels, models, between_models=True) for name, labels in of_pairs.items()},
-        **{name: [table] for name, table in summaries.conclude(sums, units, systems).items()},
+        **{name: [table] for name, table in summaries.conclude(sums, units, systems, models).items()},
         **group_tables,
     }, withheld
 

@@ -1,4 +1,4 @@
-"""Tables that need no ranking: attrition, calibration, where the Brier gap arises, and mastery.
+"""Tables that need no ranking: the `curves`, calibration, where the Brier gap arises, and mastery.
 
 Each estimate here is a ratio of two sums, so a student's influence on it is (top - ratio * bottom) / all bottoms.
 A block of students gives the sums and sums of products that the ratio and its variance are made from.
@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from kt_core.grouping import run_starts
 from kt_core.jit.kernel import kernel
-from kt_core.keys import pair_key
 from kt_core.ranges import parse_range, single_opportunities
 from kt_core.schemas import DEGREES
 from kt_core.settings import Evaluation
 from kt_spark.evaluate import intervals
+from kt_spark.evaluate.curves import curve_tables, sums_by_cell
 from kt_spark.evaluate.line_up import LinedUp, grouped_by_unit
 from kt_spark.evaluate.units import EvaluationPlan
 
@@ -54,11 +54,11 @@ class Sums:
 
     labels: dict[str, list[tuple[Any, ...]]]  # By table, those of each of its ratios.
     ratios: dict[str, Array]  # By table: (system, ratio, one of _SUMS).
-    attrition: pd.DataFrame  # Students and fallbacks, indexed by a `pair_key` of skill and opportunity.
+    cells: pd.DataFrame  # As `sums_by_cell` gives them.
 
     def __add__(self, other: Sums) -> Sums:
         ratios = {name: sums + other.ratios[name] for name, sums in self.ratios.items()}
-        return Sums(self.labels, ratios, pd.concat([self.attrition, other.attrition]).groupby(level=0).sum())
+        return Sums(self.labels, ratios, pd.concat([self.cells, other.cells]).groupby(level=0).sum())
 
 
 def summarise(
@@ -86,9 +86,7 @@ def summarise(
             terms = (students, students > 0, top, bottom, top * top, top * bottom, bottom * bottom, extra)
             by_ratio.append([np.bincount(system, term, systems.size) for term in terms])
         sums[name] = np.reshape(by_ratio, (-1, len(_SUMS), systems.size)).transpose(2, 0, 1)
-    cell, keys = pd.factorize(pair_key(of_skills.skill, of_skills.opportunity), sort=True)
-    reached = {"students": np.bincount(cell), "fallback": np.bincount(cell[of_skills.fallback], minlength=keys.size)}
-    return Sums(labels, sums, pd.DataFrame(reached, keys))
+    return Sums(labels, sums, sums_by_cell(of_skills, plan.is_clustered))
 
 
 def _per_student(student: Array, column: Array, width: int, weights: Array | None = None) -> Array:
@@ -187,7 +185,7 @@ def _sums_between(values: Array, bounds: Array) -> Array:
     return running[bounds[1:]] - running[bounds[:-1]]
 
 
-def conclude(sums: Sums, units: pd.DataFrame, systems: Array) -> Tables:
+def conclude(sums: Sums, units: pd.DataFrame, systems: Array, models: Sequence[str]) -> Tables:
     """The finished tables, from the sums of all blocks."""
 
     def ratios(name: str) -> pd.DataFrame:
@@ -196,16 +194,13 @@ def conclude(sums: Sums, units: pd.DataFrame, systems: Array) -> Tables:
         return _with_intervals(table, name)
 
     interval = ["value", "low", "high", "se", DEGREES]
-    skill, opportunity = np.divmod(sums.attrition.index.to_numpy(), 1 << 32)
-    attrition = units.loc[skill, ["system", "name"]].rename(columns={"name": "skill"}).reset_index(drop=True)
-    attrition = attrition.assign(opportunity=opportunity).join(sums.attrition.reset_index(drop=True))
     calibration = ratios("calibration").query("bottom > 0")
     calibration = calibration.assign(
         p=calibration["extra"] / calibration["bottom"], responses=calibration["bottom"].astype(int)
     )
     mastery = ratios("mastery")
     return {
-        "attrition": attrition,
+        **curve_tables(sums.cells, units, models),
         "calibration": calibration[["system", *_LABELS["calibration"], "p", *interval, "responses", "students"]],
         "gap_shares": _clear_gaps(ratios("gap_shares"))[
             ["system", *_LABELS["gap_shares"], *interval, "share_of_responses", "brier_gap", "responses"]

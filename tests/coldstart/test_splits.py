@@ -110,7 +110,9 @@ def test_repeats_are_the_runs_of_successive_seeds(spark, classes, tmp_path, spli
         np.testing.assert_allclose(found[["value", "se"]], expected[["value", "se"]], atol=1e-12)
     means = pd.concat(one.table("mastery") for one in alone).groupby(level=0)["value"].mean()
     np.testing.assert_allclose(results.table("mastery")["value"], means)
-    assert set(results.table_names) == set(alone[0].table_names) and "means over 3 cross-validations" in said(results)
+    assert set(results.table_names) == {"repeats", *alone[0].table_names} and "means over 3 cross-validations" in said(
+        results
+    )
 
 
 def test_students_with_no_ids_keep_their_twins_in_every_repeat(spark, data, tmp_path):

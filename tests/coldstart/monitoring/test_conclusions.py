@@ -69,7 +69,9 @@ def test_a_model_on_other_folds_does_not_lose_to_itself(tmp_path):
     assert len(seeming_losses) and (leads["high"] > 0).all() and leads["note"].str.contains("pooled").all()
     assert "cannot tell bkt from same" in run.findings["default"][0]
     page = " ".join((tmp_path / "run/report.html").read_text().split())
-    assert "The predictions of same were made elsewhere" in page and "The models never saw" not in page
+    assert (
+        "The predictions of same were made elsewhere" in page and "The models that coldstart fitted never saw" in page
+    )
 
 
 def test_models_that_only_gave_the_fallback_are_not_compared(log, tmp_path):
