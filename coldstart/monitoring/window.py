@@ -76,5 +76,10 @@ def moment(setting: str, text: str | None, now: datetime) -> datetime | None:
     return instant if instant.tzinfo else instant.replace(tzinfo=now.tzinfo)
 
 
+def day(instant: str) -> str:
+    """An ISO time for people: without the time of day, if that is midnight."""
+    return instant[:10] if instant[11:19] == "00:00:00" else instant[:16].replace("T", " ")
+
+
 def microseconds(instant: datetime | None) -> int | None:
     return None if instant is None else (instant - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)

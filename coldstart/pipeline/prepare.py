@@ -14,7 +14,7 @@ import pyarrow as pa
 from coldstart import console
 from coldstart.configuration.differences import differences
 from coldstart.monitoring.saved_models import SourceRun
-from coldstart.monitoring.window import Window, microseconds
+from coldstart.monitoring.window import Window, day, microseconds
 from coldstart.pipeline import responses
 from coldstart.pipeline.open_run import OpenRun
 from coldstart.pipeline.release import release_digest
@@ -229,7 +229,7 @@ def _has_late_events(run: OpenRun, found: Manifest) -> bool:
 
 def _period(window: Window) -> str:
     ends = {"from": window.since, "before": window.until}
-    return " and ".join(f"{word} {instant.isoformat()}" for word, instant in ends.items() if instant)
+    return " and ".join(f"{word} {day(instant.isoformat())}" for word, instant in ends.items() if instant)
 
 
 def _write(run: OpenRun, logs: dict[str, Examined], study: Study) -> PrepareStage:

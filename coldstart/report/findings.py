@@ -42,7 +42,7 @@ def findings(view: SystemView) -> list[Finding]:
         )
         found.append(("stayers", "Is it only attrition?", study_findings.stayers(view)))
         found.append(("skills", "Skill by skill.", study_findings.skills(view)))
-    found.append(("groups", "Groups.", study_findings.groups(view)))
+    found.append(("groups", "Is it as good for everyone?", study_findings.groups(view)))
     found.append(("sizes", "How many students does it take?", study_findings.training_sizes(view)))
     if {"bkt", "bkt-prior"} <= {*view.models}:
         found.append(("attempts", "Curing BKT's cold start.", _cure(view)))
@@ -129,8 +129,9 @@ def agreement(view: SystemView) -> str:
     if "same_opportunity_if_declared" not in shares:
         return f" {rule}, neither {view.name(best[0])} nor {view.name(best[1])} ever declares it."
     return (
-        f" {rule}, {view.name(best[0])} or {view.name(best[1])} declares it in {shares['either_declares']:.0%} of cases. In "
-        f"{shares['same_opportunity_if_declared']:.0%} of those, both do so at the same opportunity."
+        f" {rule}, {view.name(best[0])} or {view.name(best[1])} declares it in "
+        f"{shares['either_declares']:.0%} of cases. In {shares['same_opportunity_if_declared']:.0%} of those, both do "
+        "so at the same opportunity."
     )
 
 

@@ -72,15 +72,15 @@ def health(verdicts: dict[str, Any], has_several_systems: bool, titles: Mapping[
 
 def _of_gate(gate: dict[str, Any], word: str, titles: Mapping[str, str]) -> Problem:
     scope = gate["scope"].replace("overall", "all responses").replace("_", " ")
-    where = f"on the skill {gate['skill']}" if gate["skill"] else f"over {scope}"
+    where = f"on the skill {gate['skill']!r}" if gate["skill"] else f"over {scope}"
     subject = f"{METRICS[gate['metric']].title} of {titles.get(gate['model'], gate['model'])} {where}"
     subject += "" if gate["opportunities"] == "all" else f", at opportunities {gate['opportunities']},"
     if gate["rule"] != "max_drop":
         text = f"{subject} is {gate['value']:.3f}. Its {gate['rule']} is {gate['limit']:g}."
     elif gate.get("before") is None:
-        text = f"{subject} changed by {gate['value']:.3f}. It may worsen by {gate['limit']:g}."
+        text = f"{subject} changed by {gate['value']:.3f}. The limit is {gate['limit']:g} worse."
     else:
-        text = f"{subject} went from {gate['before']:.3f} to {gate['after']:.3f}. It may worsen by {gate['limit']:g}."
+        text = f"{subject} went from {gate['before']:.3f} to {gate['after']:.3f}. The limit is {gate['limit']:g} worse."
     advice = "Look for a change in that skill's items or tagging." if gate["skill"] else "See which skills fell."
     advice += " If the change is real, fit the models again."
     return Problem(text, "Mend the data first." if word == BAD_DATA else advice, gate["system"], gate["skill"])

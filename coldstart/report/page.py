@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from coldstart.monitoring.window import day
 from coldstart.report import charts, skills
 from coldstart.report.answers import answers, data_name, data_sentence
 from coldstart.report.cells import Table
@@ -18,7 +19,7 @@ from coldstart.report.findings import findings
 from coldstart.report.health import check_table, gate_table, health
 from coldstart.report.html import Shown, copies_of, packed, render
 from coldstart.report.model_names import Palette, description_of
-from coldstart.report.study_findings import across_systems, day
+from coldstart.report.study_findings import across_systems
 from coldstart.report.system_charts import curve, specs_of
 from coldstart.report.tables import verdicts
 from coldstart.report.view import FINDINGS_METRIC, LONGEST_CURVE, SystemView

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from coldstart.monitoring.window import day
 from coldstart.report.cells import Estimate
 from coldstart.report.view import FINDINGS_METRIC, SystemView
 from kt_core.settings import Settings
@@ -54,11 +55,6 @@ def design(view: SystemView) -> str:
             "randomness of refitting."
         )
     return " ".join(said)
-
-
-def day(instant: str) -> str:
-    """Without the time, if that is midnight."""
-    return instant[:10] if instant[11:19] == "00:00:00" else instant[:16].replace("T", " ")
 
 
 def stayers(view: SystemView) -> str:
@@ -145,14 +141,15 @@ def training_sizes(view: SystemView) -> str:
         if rows.empty:
             continue
         best = rows.loc[rows.groupby("training_students", sort=False)["value"].idxmax()]
-        winners = [
-            f"{view.name(row.model)}{_doubt(view, span, row.model, row.training_students)} with {row.training_students}"
-            for row in best.itertuples()
-        ]
-        enough = [f"{view.name(model)} from {_enough(own)}" for model, own in rows.groupby("model", sort=False)]
+        sizes_won: dict[str, list[str]] = {}
+        for row in best.itertuples():
+            doubt = _doubt(view, span, row.model, row.training_students)
+            sizes_won.setdefault(view.name(row.model), []).append(f"{row.training_students}{doubt}")
+        winners = "; and ".join(f"{name} with {listed(sizes, 'or')}" for name, sizes in sizes_won.items())
+        enough = [f"{_enough(own)} for {view.name(model)}" for model, own in rows.groupby("model", sort=False)]
         said.append(
-            f"At opportunities {span}, the best model is {listed(winners)} training students. Each is within "
-            f"{_CLOSE_TO_BEST:g} of its own best AUC: {listed(enough)}."
+            f"At opportunities {span}, the best model is {winners} training students. To come within "
+            f"{_CLOSE_TO_BEST:g} of its own best AUC takes {listed(enough)}."
         )
     return " ".join(said)
 
@@ -168,10 +165,10 @@ def _doubt(view: SystemView, span: str, model: str, size: str) -> str:
 
 
 def _enough(curve: pd.DataFrame) -> str:
-    """The size from which on the model stays close to its best."""
-    stays_close = (curve["value"] >= curve["value"].max() - _CLOSE_TO_BEST)[::-1].cummin()[::-1]
-    size = curve["training_students"][stays_close].iloc[0] if stays_close.any() else None
-    return {None: "no size on", "all": "none of the smaller sizes"}.get(size, str(size))
+    """The smallest size at which the model is close to its best."""
+    sizes = curve["training_students"]
+    size = sizes[curve["value"] >= curve["value"].max() - _CLOSE_TO_BEST].iloc[0]
+    return f"more than {sizes.iloc[-2]}" if size == "all" and len(sizes) > 1 else str(size)
 
 
 def across_systems(views: Sequence[SystemView]) -> str:

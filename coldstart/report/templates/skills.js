@@ -13,8 +13,8 @@ class Skills {
     this.search = section.querySelector(".filters input");
     this.flag = section.querySelector(".filters select");
     this.table = section.querySelector("[data-name=skills]");
-    for (const filter of [this.search, this.flag]) {
-      filter.addEventListener("input", () => {
+    for (const [filter, event] of [[this.search, "input"], [this.flag, "change"]]) {
+      filter.addEventListener(event, () => {
         this.limit = SKILLS_AT_ONCE;
         this.list();
         // The skill that was open may not be among those that match.

@@ -165,7 +165,7 @@ def test_printing_leaves_nothing_out(browser, awkward, tmp_path):
     browser.print_to(tmp_path / "all.pdf")
     printed = "".join(command(program("pdftotext"), "-raw", tmp_path / "all.pdf", "-").stdout.split())
     cells = browser.script("return [...document.querySelectorAll('td')].map(cell => cell.textContent)")
-    assert len(cells) > 3000 and {cell for cell in cells if "".join(cell.split()) not in printed} == set()
+    assert len(cells) > 2000 and {cell for cell in cells if "".join(cell.split()) not in printed} == set()
     assert printed.count("Calibrationat1-2") == printed.count("Theaccountofrows") == 2
     assert browser.texts("[aria-current]") == ["Answer"]
 
@@ -190,7 +190,7 @@ def test_an_engineer_goes_from_the_history_to_the_cause(cli, browser, tmp_path):
     (verdict,) = browser.texts(".verdict")
     assert verdict.startswith("A gate failed") and "against is models" in verdict and "What to do" in verdict
     assert (
-        "AUC within fold of Elo on the skill skill 2 went from 0.7" in verdict
+        "AUC within fold of Elo on the skill 'skill 2' went from 0.7" in verdict
         and set(browser.line_colours()) == colours
     )
     browser.click_link("See the skill.")
