@@ -32,19 +32,14 @@ def pybkt_python(folder: Path) -> Path:
     return python
 
 
-def peer_command(folder: Path, work: str, *arguments: Any) -> tuple[list[str], dict[str, str]]:
-    """The command line, and what to add to its environment. pyKT runs on our own PyTorch."""
+def peer(folder: Path, work: str, *arguments: Any, on_one_core: bool = True) -> dict[str, Any]:
+    """pyKT runs on our own PyTorch."""
     if not (folder / "pykt").exists():
         install = ["pip", "install", "--quiet", "--no-deps", "--target", str(folder / "pykt"), "pykt-toolkit"]
         subprocess.run([sys.executable, "-m", *install], check=True)
     python = pybkt_python(folder) if work in _WORK_OF_PYBKT else sys.executable
-    line = [python, Path(__file__).with_name("peers.py"), work, folder / "responses.csv", *arguments]
-    return list(map(str, line)), {"PYTHONPATH": str(folder / "pykt")}
-
-
-def peer(folder: Path, work: str, *arguments: Any, on_one_core: bool = True) -> dict[str, Any]:
-    line, environment = peer_command(folder, work, *arguments)
-    environment |= _ONE_CORE if on_one_core else {}
+    line = list(map(str, [python, Path(__file__).with_name("peers.py"), work, folder / "responses.csv", *arguments]))
+    environment = {"PYTHONPATH": str(folder / "pykt")} | (_ONE_CORE if on_one_core else {})
     done = subprocess.run(line, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True)
     return dict(json.loads(done.stdout.splitlines()[-1]))
 

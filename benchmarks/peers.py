@@ -1,6 +1,6 @@
-"""The peers, each with its best fair settings. Runs in the peers' own environment, and imports nothing of ours.
+"""The peers, each with its best fair settings. It may run in another environment, so it imports nothing of ours.
 
-python benchmarks/peers.py WORK RESPONSES.csv EPOCHS    prints one line of JSON
+python benchmarks/peers.py WORK RESPONSES.csv [NUMBER]    prints one line of JSON
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-Result = dict[str, float]
+Result = dict[str, Any]
 
 
 def _auc(correct: Any, p: Any) -> float:
@@ -26,14 +26,47 @@ def _quickest(results: Iterable[Result]) -> Result:
     return min(results, key=lambda result: result["seconds"])
 
 
+def _for_pybkt(log: Any) -> Any:
+    rows = log.assign(user_id=log["student"], skill_name="s" + log["skill"].astype(str) + "e", order_id=log["position"])
+    return rows[["user_id", "skill_name", "order_id", "correct"]]
+
+
+def crossvalidate(log: Any) -> Result:
+    """pyBKT's own cross-validation, with one start and every core. The caller times the whole process."""
+    from pyBKT.models import Model
+
+    rows = _for_pybkt(log)
+    rows = rows[rows.groupby("skill_name")["user_id"].transform("nunique") >= 5]  # It fails on a skill with fewer.
+    return {"auc": float(Model(seed=0, num_fits=1).crossvalidate(data=rows, folds=5, metric="auc")["auc"].mean())}
+
+
+def roster(log: Any) -> Result:
+    """The same question as our `next`: 200 responses of one student in, and 20 skills' probabilities out."""
+    from pyBKT.models import Model, Roster
+
+    rows, model = _for_pybkt(log), Model(seed=0, num_fits=1, parallel=False)
+    model.fit(data=rows.copy())
+    student = rows.loc[rows["order_id"] == 200, "user_id"].iloc[0]
+    history = rows[(rows["user_id"] == student) & (rows["order_id"] <= 200)]
+    candidates, times = rows["skill_name"].unique()[:20].tolist(), []
+    for _ in range(5):
+        started = time.perf_counter()
+        states = Roster([student], candidates, model=model)
+        for skill, own in history[history["skill_name"].isin(candidates)].groupby("skill_name"):
+            states.update_state(skill, student, own["correct"].to_numpy())
+        for skill in candidates:
+            states.get_correct_prob(skill, student)
+        times.append(time.perf_counter() - started)
+    return {"seconds": min(times)}
+
+
 def bkt(log: Any) -> Result:
     """pyBKT's C++ core, one start, on one core. Only `fit` is timed."""
     from pyBKT.fit import E_step
     from pyBKT.models import Model
 
     assert E_step.__file__.endswith(".so"), "pyBKT was installed without its C++ core"
-    rows = log.assign(user_id=log["student"], skill_name="s" + log["skill"].astype(str) + "e", order_id=log["position"])
-    rows = rows[["user_id", "skill_name", "order_id", "correct", "fold"]].assign(row=np.arange(len(log)))
+    rows = _for_pybkt(log).assign(fold=log["fold"], row=np.arange(len(log)))
     seconds, p = 0.0, np.full(len(log), np.nan)
     for fold in sorted(rows["fold"].unique()):
         model, train = Model(seed=0, num_fits=1, parallel=False), rows[rows["fold"] != fold].copy()
@@ -65,9 +98,9 @@ def pfa(log: Any, solver: str) -> Result:
 
 
 class Pykt:
-    """pyKT's DKVMN with a 20 x 200 memory, at its own learning rate, on batches of 32 chunks."""
+    """pyKT's DKVMN with our widths, on batches of 32 chunks."""
 
-    def __init__(self, n_skills: int, device: str = "cpu") -> None:
+    def __init__(self, n_skills: int, device: str = "cpu", learning_rate: float = 0.001) -> None:
         import importlib.util
 
         import torch
@@ -80,8 +113,12 @@ class Pykt:
         assert spec and spec.loader
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         torch.manual_seed(0)
-        self.device, self.model = device, module.DKVMN(n_skills, dim_s=200, size_m=20).to(device)
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.001)
+        # One setting gives all its widths, so the layers that are narrower in ours are taken from a second model.
+        model, narrow = (module.DKVMN(n_skills, dim_s=width, size_m=20) for width in (200, 50))
+        model.k_emb_layer, model.Mk, model.p_layer = narrow.k_emb_layer, narrow.Mk, narrow.p_layer
+        model.f_layer = torch.nn.Linear(200 + 50, 50)
+        self.device, self.model = device, model.to(device)
+        self.optimizer = torch.optim.Adam(self.model.parameters(), learning_rate)
 
     def batches(self, skill: Any, correct: Any, offsets: Any, sort: bool) -> list[Any]:
         """Chunks are padded to 200, as pyKT does; or, with `sort`, batched by length and padded to the longest."""
@@ -115,34 +152,49 @@ class Pykt:
         return _auc(*(torch.cat(column).numpy() for column in zip(*made, strict=True)))
 
 
-def dkvmn(log: Any, sort: bool, epochs: int) -> Result:
-    """The quickest epoch on the training students of fold 0, and the best AUC that any epoch has on that fold."""
-    pykt = Pykt(int(log["skill"].max()) + 1)
+def dkvmn(log: Any, sort: bool, learning_rate: float, epochs: int) -> Result:
+    """Fold 0, with a tenth of its training students to validate on, until three epochs bring no gain.
+
+    For each epoch: the CPU seconds so far, and the AUC on the validation students and on the fold.
+    """
+    pykt = Pykt(int(log["skill"].max()) + 1, learning_rate=learning_rate)
 
     def batches(rows: Any, sort: bool) -> list[Any]:
         offsets = np.append(np.flatnonzero((rows["position"].to_numpy() - 1) % 200 == 0), len(rows))
         return pykt.batches(rows["skill"].to_numpy(), rows["correct"].to_numpy(), offsets, sort)
 
-    train, test = batches(log[log["fold"] != 0], sort), batches(log[log["fold"] == 0], sort=True)
-    times, aucs = [], []
-    for _ in range(epochs):
-        started = time.perf_counter()
+    others = log[log["fold"] != 0]
+    is_held = others["student"] % 10 == 0
+    train, validation, test = (
+        batches(others[~is_held], sort),
+        batches(others[is_held], True),
+        batches(log[log["fold"] == 0], True),
+    )
+    found: Result = {"epoch_seconds": [], "seconds": [], "validation": [], "auc": []}
+    for epoch in range(epochs):
+        started = time.process_time()
         pykt.train(train)
-        times.append(time.perf_counter() - started)
-        aucs.append(pykt.auc(test))
-    return {"seconds": min(times), "auc": max(aucs)}
+        found["epoch_seconds"].append(time.process_time() - started)
+        found["validation"].append(pykt.auc(validation))
+        found["seconds"].append(sum(found["seconds"][-1:]) + time.process_time() - started)
+        found["auc"].append(pykt.auc(test))
+        if epoch - np.argmax(found["validation"]) >= 3:
+            break
+    return found
 
 
-def main(work: str, path: str, epochs: str) -> None:
+def main(work: str, path: str, number: str = "0") -> None:
     import pandas as pd
 
     random.seed(0)
     log = pd.read_csv(path)
     works: dict[str, Callable[[], Result]] = {
         "bkt": lambda: _quickest(bkt(log) for _ in range(3)),
+        "crossvalidate": lambda: crossvalidate(log),
+        "roster": lambda: roster(log),
         "pfa": lambda: _quickest(pfa(log, solver) for solver in ("newton-cholesky", "lbfgs") * 3),
-        "padded": lambda: dkvmn(log, sort=False, epochs=2),
-        "sorted": lambda: dkvmn(log, sort=True, epochs=int(epochs)),
+        "padded": lambda: dkvmn(log, False, 0.001, 1),
+        "sorted": lambda: dkvmn(log, True, float(number), 100),
     }
     print(json.dumps(works[work]()))
 

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 import coldstart
-from benchmarks.speed import peer_python
+from benchmarks.peer_environments import pybkt_python
 from benchmarks.timing import print_table
 from kt_ray.models.bkt.items import BKTItems
 from kt_ray.models.tabular import sorted_histories
@@ -53,7 +53,7 @@ def with_their_parameters(folder: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    python = peer_python(Path("runs/benchmark").absolute(), "pybkt")
+    python = pybkt_python(Path("runs/benchmark").absolute())
     names = {"student_id": "user_id", "order": "order_id", "skill": "skill_name", "item_id": "problem_id"}
     log = coldstart.simulate(1000, 1, 12_000).rename(columns=names)[[*names.values(), "correct"]]
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,16 +2,15 @@
 
     python -m benchmarks.speed LOG [--folder runs/benchmark]
 
-The peers are installed from PyPI into environments of their own. pyBKT needs a C++ compiler.
+The peers are installed from PyPI into that folder.
 """
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import venv
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,43 +22,17 @@ from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 
 import coldstart
+from benchmarks.peer_environments import peer, pybkt_python, write_responses
 from benchmarks.timing import COLDSTART, command_seconds, print_table, seconds
 from kt_core.machine import cores
-from kt_ray.models.fitted import fitting_units
+from kt_ray.models.base import split_off_validation
+from kt_ray.models.fitted import fit, fitting_units
 from kt_ray.models.histories import Histories
 from kt_ray.models.neural import training
 from kt_ray.models.neural.dkvmn import DKVMN
 from kt_ray.models.tabular import sorted_histories
 
-HERE = Path(__file__).parent
-# Each list is one call of pip, in order.
-PEERS = {
-    "pybkt": [
-        ["numpy<2", "scikit-learn==1.5.*", "pandas<3", "requests", "setuptools<80", "wheel"],
-        ["--no-build-isolation", "--no-deps", "--no-binary", "pyBKT", "pyBKT"],
-    ],
-    "pykt": [["torch==2.13.0", "pandas", "scikit-learn"], ["--no-deps", "pykt-toolkit"]],
-}
-ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-
-
-def peer_python(folder: Path, name: str) -> Path:
-    python, done = folder / name / "bin/python", folder / name / "installed"
-    if not done.exists():
-        venv.create(folder / name, with_pip=True)
-        for packages in PEERS[name]:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-        done.touch()
-    return python
-
-
-def peer(folder: Path, work: str, epochs: int) -> dict[str, float]:
-    python = peer_python(folder, "pybkt" if work == "bkt" else "pykt")
-    line = [python, HERE / "peers.py", work, folder / "responses.csv", epochs]
-    done = subprocess.run(
-        list(map(str, line)), env=os.environ | ONE_CORE, check=True, stdout=subprocess.PIPE, text=True
-    )
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+PYKT_RATES = (0.001, 0.003, 0.01, 0.03)
 
 
 def per_skill_fits(responses: pd.DataFrame, model: coldstart.Model, from_table: bool) -> tuple[float, float]:
@@ -88,12 +61,24 @@ def per_skill_fits(responses: pd.DataFrame, model: coldstart.Model, from_table: 
 
 def dkvmn_epoch(responses: pd.DataFrame) -> float:
     model, rng = DKVMN(), np.random.default_rng(0)
-    chunks = sorted_histories(pa.Table.from_pandas(responses.query("fold != 0")), per_skill=False)[0].chunks(
-        model.chunk
-    )
+    train = sorted_histories(pa.Table.from_pandas(responses.query("fold != 0")), per_skill=False)[0]
+    chunks = split_off_validation(train, model.validation_share, rng)[0].chunks(model.chunk)
     network = model.network(chunks.skills.size, 0)
     trainer = training.Trainer(model, network)
     return seconds(lambda: trainer.run_epoch(chunks, 0, rng), 15)
+
+
+def dkvmn_until(responses: pd.DataFrame, auc: float) -> tuple[float, float]:
+    """The seconds and AUC of the shortest fit that reaches this AUC on fold 0; or of a whole fit, if none does."""
+    sides = (responses.query("fold != 0"), responses.query("fold == 0"))
+    train, test = (sorted_histories(pa.Table.from_pandas(rows), per_skill=False)[0] for rows in sides)
+    for epochs in (1, 2, 3, 4, 6, 8, DKVMN.epochs):
+        started = time.perf_counter()
+        fitted = fit(DKVMN(epochs=epochs), train, np.random.default_rng(0))
+        took, reached = time.perf_counter() - started, roc_auc_score(test.correct, fitted.predict(test).p)
+        if reached >= auc:
+            break
+    return took, reached
 
 
 def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float, str]]:
@@ -101,6 +86,7 @@ def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float
     run = (*COLDSTART, "run", log, "--out", folder / "study", "--overwrite")
     command_seconds(*COLDSTART, "warm-up")
     light = command_seconds(*run, "--models", "bkt,pfa", repeats=3)
+    only_bkt = command_seconds(*run, "--models", "bkt", repeats=3)
     whole = command_seconds(*run)
     study = coldstart.load(folder / "study")
     print(
@@ -111,41 +97,35 @@ def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float
         print(f"{line}: {command_seconds(*COLDSTART, *line.split(), status=status, repeats=5):.2f} s.", file=sys.stderr)
 
     responses = study.responses
-    in_order = responses.sort_values(["student", "position"])
-    coded = in_order.assign(**{name: pd.factorize(in_order[name])[0] for name in ("skill", "student")})
-    coded[["student", "skill", "position", "opportunity", "correct", "fold"]].to_csv(
-        folder / "responses.csv", index=False
-    )
-    dkvmn = DKVMN()
-    epochs = study.parameters.query("parameter == 'best_epoch'").set_index("fold")["value"] + dkvmn.patience
-    theirs = {}
-
-    def against(work: str) -> tuple[float, float]:
-        theirs[work] = peer(folder, work, int(epochs[0]))
-        return theirs[work]["seconds"], theirs[work]["auc"]
-
-    other, auc = against("bkt")
+    write_responses(responses, folder)
+    theirs = {work: peer(folder, work) for work in ("bkt", "pfa", "padded")}
+    other, auc = theirs["bkt"]["seconds"], theirs["bkt"]["auc"]
     # pyBKT's `fit` starts from a table too. It has no limits on guess and slip; by default we keep the paper's.
     for label, limits in (("", {}), (", no limits", dict.fromkeys(["guess", "slip"], (0.01, 0.99)))):
         own, own_auc = per_skill_fits(responses, coldstart.model("bkt", **limits), from_table=True)
         yield f"BKT, all skills and folds{label}", "pyBKT", own, other, f"{own_auc:.4f} / {auc:.4f}"
-    other, auc = against("pfa")
+    other = seconds(lambda: peer(folder, "crossvalidate", on_one_core=False))
+    yield "BKT from file to scores, with start-up", "pyBKT's `crossvalidate`", only_bkt, other, "-"
+    other, auc = theirs["pfa"]["seconds"], theirs["pfa"]["auc"]
     own, own_auc = per_skill_fits(responses, coldstart.model("pfa"), from_table=False)
     yield "PFA, all skills and folds", "scikit-learn", own, other, f"{own_auc:.4f} / {auc:.4f}"
 
-    other, _ = against("padded")
-    own = dkvmn_epoch(responses)
-    yield "DKVMN epoch", "pyKT as it pads", own, other, "-"
-    other, auc = against("sorted")
-    first_fold = study.predictions.query("model == 'dkvmn' and fold == 0")
-    accuracy = f"{roc_auc_score(first_fold['correct'], first_fold['p']):.4f} / {auc:.4f}"
-    yield "DKVMN epoch", "pyKT, sorted by length", own, other, accuracy
+    with ThreadPoolExecutor(cores()) as threads:
+        curves = dict(zip(PYKT_RATES, threads.map(partial(peer, folder, "sorted"), PYKT_RATES), strict=True))
+    print(f"pyKT by learning rate: {curves}", file=sys.stderr)
+    curve = max(curves.values(), key=lambda one: max(one["validation"]))
+    best = int(np.argmax(curve["validation"]))
+    auc, own = curve["auc"][best], dkvmn_epoch(responses)
+    yield "DKVMN epoch", "pyKT as it pads", own, min(theirs["padded"]["epoch_seconds"]), "-"
+    yield "DKVMN epoch", "pyKT, sorted by length", own, min(curve["epoch_seconds"]), "-"
+    own, own_auc = dkvmn_until(responses, auc)
+    yield "DKVMN, to pyKT's best AUC", "pyKT, sorted", own, curve["seconds"][best], f"{own_auc:.4f} / {auc:.4f}"
+    own, own_auc = dkvmn_until(responses, 1)
+    yield "DKVMN, each to its early stop", "pyKT, sorted", own, curve["seconds"][-1], f"{own_auc:.4f} / {auc:.4f}"
 
-    # Running pyKT for all these epochs would take over an hour. The peers are granted every core, with no start-up.
-    for work in ("padded", "sorted"):
-        training_seconds = epochs.sum() * (1 - dkvmn.validation_share) * theirs[work]["seconds"]
-        scripted = (theirs["bkt"]["seconds"] + theirs["pfa"]["seconds"] + training_seconds) / cores()
-        yield f"Whole study, {epochs.sum():.0f} epochs", f"the three, {work} (projected)", whole, scripted, "-"
+    # pyKT's one fold stands for all five. The peers are granted every core, with no start-up.
+    scripted = (theirs["bkt"]["seconds"] + theirs["pfa"]["seconds"] + 5 * curve["seconds"][-1]) / cores()
+    yield "The default study", "the three, sorted", whole, scripted, "-"
 
 
 def main() -> None:
@@ -154,8 +134,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/benchmark"))
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
-    for name in PEERS:
-        peer_python(folder, name)
+    pybkt_python(folder)
     torch.set_num_threads(1)
     with threadpool_limits(1):
         rows = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,17 +37,15 @@ def as_table(frame: Any) -> pa.Table:
     return pa.table(frame.to_arrow() if hasattr(frame, "to_arrow") else frame)
 
 
-def columns_named(frame: Any, names: Collection[str]) -> tuple[int, dict[str, pa.Array]]:
-    """The number of rows, and those of these columns that the frame has. It spares converting the others."""
-    if isinstance(frame, pd.DataFrame) and frame.columns.is_unique:
-        columns = {name: _as_column(frame[name]) for name in frame.columns.tolist() if name in names}
-    else:
-        frame = as_table(frame)
-        columns = {name: frame[name] for name in frame.column_names if name in names}
-    whole = {name: own.combine_chunks() if isinstance(own, pa.ChunkedArray) else own for name, own in columns.items()}
-    return len(frame), {
-        name: own.dictionary_decode() if pa.types.is_dictionary(own.type) else own for name, own in whole.items()
-    }
+def header_of(frame: pd.DataFrame | pa.Table) -> tuple[str, ...]:
+    return tuple(map(str, frame.columns.tolist() if isinstance(frame, pd.DataFrame) else frame.column_names))
+
+
+def column_at(frame: pd.DataFrame | pa.Table, place: int) -> pa.Array:
+    """For a quick look at a few columns, which spares converting the others."""
+    column = _as_column(frame[frame.columns[place]]) if isinstance(frame, pd.DataFrame) else frame.column(place)
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 @contextmanager

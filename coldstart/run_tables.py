@@ -77,7 +77,11 @@ class RunTables:
     @property
     def trials(self) -> dict[str, RunTables]:
         """Each further repeat and training size by its name, such as `repeat-2`, with tables of its own."""
-        folders = {trial.name: RunFolder(self.folder.root / trial.folder) for trial in self.ledger.trials}
+        folders = {
+            trial.name: RunFolder(self.folder.root / trial.folder)
+            for trial in self.ledger.trials
+            if not self.ledger.pruned
+        }
         return {name: RunTables(folder, folder.read_manifest()) for name, folder in folders.items()}
 
     @property

@@ -20,6 +20,10 @@ class InputError(ColdstartError):
     """A log cannot be read as it is."""
 
 
+class NoResponsesError(InputError):
+    """All of a log's rows are dropped."""
+
+
 class SettingsError(ColdstartError):
     """A setting is unknown, or its value is not allowed."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -98,6 +99,11 @@ class _Erasure:
     def _is_theirs(self, rows: pa.Table) -> np.ndarray:
         ids = rows["student"].combine_chunks().dictionary_encode()
         found = pc.is_in(self._spelled(ids.dictionary), self._spelled(self._written).drop_null()).take(ids.indices)
+        if "problem" in rows.column_names:
+            # A row with too many fields is quoted in its problem, and may have its id in any column.
+            fields = "|".join(re.escape(one) for one in self._written.to_pylist())
+            quotes_them = pc.match_substring_regex(rows["problem"], rf"fields where the header.* in .*\b({fields})\b")
+            found = pc.or_kleene(found, quotes_them.combine_chunks())
         return mask(
             found if self._system is None else pc.and_(found, pc.equal(rows["system"].combine_chunks(), self._system))
         )
@@ -115,12 +121,13 @@ class _Erasure:
             taken[table].append(rows.filter(is_theirs))
             self._removed[table] += int(is_theirs.sum())
             for row in taken[table][-1].group_by(["system", "student"]).aggregate([]).to_pylist():
-                self._ids[row["system"]].add(row["student"])
+                if table != paths.QUARANTINE:
+                    self._ids[row["system"]].add(row["student"])
         output.files = files
         return taken
 
     def _find(self, file: StoredFile) -> np.ndarray:
-        names = ["system", "student"]
+        names = ["system", "student", *["problem"] * file.path.startswith(paths.QUARANTINE)]
         return self._is_theirs(self._folder.read_table(file, columns=names, read_dictionary=["student"]))
 
     def _replace(self, prepared: PrepareStage, path: str, table: pa.Table) -> None:

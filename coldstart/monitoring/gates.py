@@ -60,7 +60,11 @@ def check_baseline(baseline: RunTables, frozen: Mapping[str, str | None]) -> Non
 
 
 def judge(
-    settings: Settings, metrics: pd.DataFrame, changes: pd.DataFrame | None, checks: list[Check], stale: list[str]
+    settings: Settings,
+    metrics: pd.DataFrame,
+    changes: pd.DataFrame | None,
+    stale: list[str],
+    checks: Sequence[Check] = (),
 ) -> dict[str, Any]:
     cases = [(gate, row) for gate in gates_of(settings) for row in _estimates(gate, metrics, changes)]
     verdicts = [_verdict(gate, row, len(cases)) for gate, row in cases]

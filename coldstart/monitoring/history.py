@@ -154,7 +154,7 @@ def _prune(run: RunFolder) -> bool:
             return False
         for output in manifest.outputs():
             output.files = [file for file in output.files if file.path.partition("/")[0] not in paths.STUDENT_ROWS]
-        manifest.pruned, manifest.trials = True, []
+        manifest.pruned = True
         draft.commit()
         draft.discard_work()
     return True

@@ -112,11 +112,12 @@ class SourceRun:
         groups = [] if "groups" in said.model_fields_set else stored.groups
         logged = {} if "predictions" in said.model_fields_set else stored.predictions
         logged = {name: given for name, given in logged.items() if given.file is None}
-        names = {*groups, *(name for given in logged.values() for name in (given.column, given.state) if name)}
-        for reading in bound.readings().values():
-            names = columns_among(reading, names) if names and reading.logs else names
-        groups = [name for name in groups if name in names]
-        logged = {name: given for name, given in logged.items() if {given.column, given.state} <= {*names, None}}
+        columns = {name for given in logged.values() for name in (given.column, given.state) if name}
+        for reading in (reading for reading in bound.readings().values() if reading.logs):
+            groups = [name for name in groups if name in columns_among(reading, [name])]
+            # Predictions that are no longer logged would be missing from every row of the window.
+            columns = columns and columns_among(reading, columns, in_newest_file=True)
+        logged = {name: given for name, given in logged.items() if {given.column, given.state} <= {*columns, None}}
         return bound.model_copy(update={"groups": bound.groups or groups, "predictions": bound.predictions or logged})
 
     def check_log(self, system: str, has_fold_column: bool) -> None:
@@ -138,5 +139,5 @@ class SourceRun:
                 trained = f"responses up to {facts.latest}" if facts.latest else "responses with no times"
                 raise SettingsError(
                     f"The models of system {system!r} in {self.folder} were trained on {trained}, which may be "
-                    f"past until ({until.isoformat()}). Use models from a run with an earlier --until."
+                    f"past {until.isoformat()}. Use models from a run with an earlier --until."
                 )

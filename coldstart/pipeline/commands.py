@@ -101,6 +101,9 @@ def run_later_stage(stage: str, settings: Settings, overwrite: bool = False) -> 
 
 
 def _fit(open_run: OpenRun, requests: dict[str, ModelRequest], again: bool) -> None:
+    if trials.were_pruned(open_run):
+        fit.fit(open_run, requests, again)
+        return
     trials.draw(open_run, requests)
     fit.fit(open_run, requests, again)
     if trials.wanted(open_run):

@@ -30,6 +30,7 @@ from kt_ray.models.base import Model
 from kt_spark.engine.distributed import Engine
 from kt_spark.logs.recognise import open_source
 from kt_spark.logs.source import Source
+from kt_spark.prepare.evidence.account import AFTER_UNTIL
 from kt_spark.prepare.examine import Examined, examine
 from kt_spark.prepare.write import write_quarantine
 from kt_spark.study import Study
@@ -110,7 +111,7 @@ def prepare(run: OpenRun, to_fit: Sequence[Model] = ()) -> None:
     study = study_of(run.settings, run.window, run.source)
     sources = open_sources(run.settings, study, run.folder.root, run.engines.spark)
     if run.source is not None:
-        run.source.check_trained_before(run.window.until)
+        run.source.check_trained_before(run.window.trains_before or run.window.until)
     done = run.manifest.stages.prepare
     if done is not None and (changed := differences(done.settings, _identity(run))):
         raise run.refuse_to_replace("responses", changed)
@@ -221,10 +222,18 @@ def _has_late_events(run: OpenRun, found: Manifest) -> bool:
     if run.window.until is None or fits_models or not (run.source or manifest.fits):
         return False
     same_logs = [log.logs for log in found.inputs.values()] == [log.logs for log in manifest.inputs.values()]
-    have_grown = all(
-        name in found.systems and found.systems[name].scored >= facts.scored for name, facts in manifest.systems.items()
+
+    def rows_before_until(of: Manifest) -> int:
+        return of.rows.read - of.rows.dropped.get(AFTER_UNTIL, 0)
+
+    has_lost_nothing = all(
+        name in found.systems
+        and found.systems[name].scored >= facts.scored
+        and (found.systems[name].earliest or "") <= (facts.earliest or "9")
+        for name, facts in manifest.systems.items()
     )
-    return same_logs and have_grown and _content(found) != _content(manifest)
+    has_grown = rows_before_until(found) > rows_before_until(manifest)
+    return same_logs and has_grown and has_lost_nothing and _content(found) != _content(manifest)
 
 
 def _period(window: Window) -> str:

@@ -53,7 +53,7 @@ def report(run: OpenRun, again: bool = False) -> None:
         if baseline is not None and baseline.ledger.stages.prepare is not None:
             manifest.depends_on.append(baseline.ledger.stages.prepare.id)
         _publish(
-            run, stage, results, gates.judge(run.settings, results.metrics, changes, checks, _staleness(run, baseline))
+            run, stage, results, gates.judge(run.settings, results.metrics, changes, _staleness(run, baseline), checks)
         )
 
 

@@ -32,6 +32,11 @@ def wanted(run: OpenRun) -> list[Trial]:
     return trials
 
 
+def were_pruned(run: OpenRun) -> bool:
+    """Whether the run has had just these trials, and keeps only what came of them."""
+    return run.manifest.pruned and [one.folder for one in run.manifest.trials] == [one.folder for one in wanted(run)]
+
+
 def _opened(run: OpenRun, trial: Trial) -> AbstractContextManager[OpenRun]:
     changed = {"seed": run.settings.seed + trial.repeat, "repeats": 1, "training_students": []}
     if trial.training_students:

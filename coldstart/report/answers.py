@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from coldstart.monitoring.window import day
-from coldstart.report.findings import FALLBACK_TO_WITHHOLD
 from coldstart.report.study_findings import listed
-from coldstart.report.view import SystemView
+from coldstart.report.view import FALLBACK_TO_WITHHOLD, SystemView
 from kt_core.ranges import parse_range
 from kt_core.settings import DEFAULT_SYSTEM
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import math
+import unicodedata
 from typing import Any
 
 import pandas as pd
@@ -24,6 +25,18 @@ _LATEX = {
     "|": r"\textbar{}",
     "[": "{[}",
     "*": "{*}",
+    # Signs that names of skills often have, and that pdfLaTeX lacks.
+    **{
+        unicodedata.lookup(sign): f"${command}$"
+        for sign, command in {
+            "LESS-THAN OR EQUAL TO": r"\leq",
+            "GREATER-THAN OR EQUAL TO": r"\geq",
+            "NOT EQUAL TO": r"\neq",
+            "MINUS SIGN": "-",
+            "SQUARE ROOT": r"\surd",
+            "GREEK SMALL LETTER PI": r"\pi",
+        }.items()
+    },
 }
 
 
@@ -55,7 +68,7 @@ def to_csv(frame: pd.DataFrame) -> str:
 def _for_a_spreadsheet(value: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
     if isinstance(value, str):
-        return f"'{value}" if value.startswith(tuple("=+-@\t\r")) else value
+        return f"'{value}" if value.startswith(tuple("=+-@\t\r")) and value != "-" else value
     if isinstance(value, float):
         return "" if math.isnan(value) else round(value, 8)
     return "" if value is pd.NA else value

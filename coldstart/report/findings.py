@@ -7,11 +7,10 @@ from typing import NamedTuple
 from coldstart.configuration.catalog import EXPLANATION
 from coldstart.report import study_findings
 from coldstart.report.cells import Estimate
-from coldstart.report.view import FINDINGS_METRIC, SystemView
+from coldstart.report.view import FALLBACK_TO_WITHHOLD, FINDINGS_METRIC, SystemView
 from kt_core.ranges import parse_range
 
-# From these shares of rows with the fallback, the findings mention it, and then say nothing else.
-_FALLBACK_TO_MENTION, FALLBACK_TO_WITHHOLD = 0.01, 0.5
+_FALLBACK_TO_MENTION = 0.01  # Of the rows.
 
 
 class Finding(NamedTuple):

@@ -25,13 +25,14 @@ def skill_table(view: SystemView) -> Table:
     """The most practised come first."""
     rates = _rates(view, "metrics").sort_values("students", ascending=False, kind="stable")
     has_data = rates["students"] >= MIN_STUDENTS
-    is_mastered = has_data & (rates["early"] >= MASTERED)
+    has_early, has_late = (rates[f"{phase}_students"] >= MIN_STUDENTS for phase in ("early", "late"))
+    is_mastered = has_early & (rates["early"] >= MASTERED)
     # Those who do well leave early, which can hide learning. So a gain among stayers counts too.
     gain = rates["late"] - rates["early"]
     if view.results.has("stayers"):
         stayers = _rates(view, "stayers").query(f"students >= {MIN_STUDENTS}")
         gain = np.fmax(gain, (stayers["late"] - stayers["early"]).reindex(rates.index))
-    is_flat = (rates["late_students"] >= MIN_STUDENTS) & ~is_mastered & (gain < LEAST_GAIN)
+    is_flat = has_early & has_late & ~is_mastered & (gain < LEAST_GAIN)
     bounded = _parameters(view).query("model == 'bkt' and on_bound")["skill"]
     flags = zip(~has_data, is_flat, is_mastered, rates.index.isin(bounded), strict=True)
     frame = {
@@ -49,7 +50,7 @@ def _rates(view: SystemView, table: str) -> pd.DataFrame:
     rows = view.table(table, scope="skill", metric="base_rate", model=view.results.models[0], opportunities=spans)
     early, late, whole = (rows[rows["opportunities"] == span].set_index("skill") for span in spans)
     columns = {"students": whole["students"], "early": early["value"], "late": late["value"]}
-    return pd.DataFrame(columns | {"late_students": late["students"]}, whole.index)
+    return pd.DataFrame(columns | {"early_students": early["students"], "late_students": late["students"]}, whole.index)
 
 
 def _parameters(view: SystemView) -> pd.DataFrame:

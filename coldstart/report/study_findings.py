@@ -19,9 +19,7 @@ _MOST_NAMED = 3
 def design(view: SystemView) -> str:
     ledger = view.results.ledger
     facts, window = ledger.systems[view.system], ledger.window
-    settings = Settings.model_construct(
-        **{name: ledger.settings[name] for name in {"split", "repeats"} & {*ledger.settings}}
-    )
+    column = Settings.model_construct(split=ledger.settings.get("split", "students")).split_column
     kinds = {fit.kind for fit in ledger.fits.values()}
     if kinds == {"given"}:
         return "The predictions were made elsewhere, so nothing here shows what their models had seen."
@@ -29,7 +27,7 @@ def design(view: SystemView) -> str:
     if facts.clusters:
         intervals = "too few for intervals" if view.has_too_few_clusters else "which the intervals take as their units"
         said = [
-            f"Each {settings.split_column} is predicted by models that were trained on the others. There are "
+            f"Each {column} is predicted by models that were trained on the others. There are "
             f"{facts.clusters:,} such clusters, {intervals}."
         ]
     if window.trains_before:
@@ -49,9 +47,10 @@ def design(view: SystemView) -> str:
         )
     if "frozen" in kinds:
         said.append("The saved models of an earlier run were used as they were.")
-    if settings.repeats > 1:
+    if view.results.has("repeats"):
+        n_repeats = view.table("repeats")["repeat"].max()
         said.append(
-            f"The figures are means over {settings.repeats} cross-validations, and the intervals include the "
+            f"The figures are means over {n_repeats} cross-validations, and the intervals include the "
             "randomness of refitting."
         )
     return " ".join(said)
@@ -177,8 +176,8 @@ def across_systems(views: Sequence[SystemView]) -> str:
     results, model, over = views[0].results, views[0].leader, views[0].reference
     verdicts = [view.holds(model) for view in views]
     said = (
-        f"The paper's finding is that {views[0].name(model)} leads {views[0].name(over)} at first attempts, and "
-        f"by more than later. Of {len(views)} systems, it holds on {verdicts.count('yes')}, fails on "
+        f"The paper found that a model's lead is largest at first attempts. For {views[0].name(model)} over "
+        f"{views[0].name(over)}, that holds on {verdicts.count('yes')} of {len(views)} systems, fails on "
         f"{verdicts.count('no')}, and the data cannot tell on {verdicts.count('cannot tell')}."
     )
     if not results.has("across_systems"):

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from coldstart.configuration.catalog import EXPLANATION
+from coldstart.report.answers import answers
 from coldstart.report.cells import Estimate, Share, Table
 from coldstart.report.study_findings import ALPHA, by_training_size, judged_gaps
 from coldstart.report.view import FINDINGS_METRIC, SystemView
@@ -303,8 +304,8 @@ def verdicts(views: list[SystemView]) -> Table:
         if model is not None:
             row["the paper's finding holds"] = view.holds(model)
             row |= {f"lead {_at(span)}": view.lead(model, over, span) for span in (view.early, view.late)}
-        for span in (view.early, view.late):
-            row[f"best {_at(span)}"] = next((view.palette.titles[name] for name in view.ranking(span)), "-")
+        choices = [answer.choice for answer in answers(view)] or ["Cannot tell"] * 2
+        row |= {f"best {_at(span)}": choice for span, choice in zip((view.early, view.late), choices, strict=True)}
         rows.append(row | {"responses": view.results.ledger.systems[view.system].scored})
     titles = views[0].palette.titles
     title = f"The lead of {titles[model]} over {titles[over]} in each system" if model else "The systems"

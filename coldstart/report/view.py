@@ -23,6 +23,8 @@ from kt_spark.evaluate.intervals import MIN_CLUSTERS
 
 FINDINGS_METRIC = "auc_within_fold"
 LONGEST_CURVE = 20
+# From this share of rows with the fallback, nothing is concluded about the models.
+FALLBACK_TO_WITHHOLD = 0.5
 _USUAL_CHALLENGERS = ("dkvmn", "boost", "simplekt", "dkt")
 
 
@@ -159,9 +161,10 @@ class SystemView:
             self.lead_change(model, self.reference, scope),
             self.lead(model, self.reference, self.early, scope),
         )
-        if not (change.excludes_zero and early.excludes_zero):
+        if self.fallback_share >= FALLBACK_TO_WITHHOLD:
             return "cannot tell"
-        return "yes" if change.value > 0 and early.value > 0 else "no"
+        signs = [one.value > 0 for one in (change, early) if one.excludes_zero]
+        return "no" if not all(signs) else "yes" if len(signs) == 2 else "cannot tell"
 
     def of_pair(self, name: str, model: str, other: str, **equal: Any) -> pd.DataFrame:
         """Rows about two models, whichever of them is the baseline."""

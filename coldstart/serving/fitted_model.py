@@ -65,7 +65,8 @@ class FittedModel:
         A row with several skills gets their mean. A row that is no response, such as one with no skill, gets NaN.
         """
         table = as_table(frame)
-        self._require_own_system(table)
+        if (named := self.reader.columns.get("system")) in table.column_names:
+            self._require_own_system(table[named])
         column = self.fold_rule.column if self.fold_rule.column in table.column_names else None
         prepared = self.reader.prepare(table, column)
         made = self._predict(prepared.responses)
@@ -78,10 +79,9 @@ class FittedModel:
             made.index = frame.index
         return made.assign(fallback=made["fallback"] > 0)
 
-    def _require_own_system(self, table: pa.Table) -> None:
-        column, system = self.reader.columns.get("system"), self.fold_rule.system
-        if column in table.column_names and {*table[column].cast(pa.string()).unique().to_pylist()} - {system}:
-            raise InputError(f"This model is for the system {system!r}. Leave out the rows with another {column!r}.")
+    def _require_own_system(self, systems: pa.Array) -> None:
+        if others := {*systems.cast(pa.string()).unique().to_pylist()} - {self.fold_rule.system}:
+            raise InputError(f"This model is for the system {self.fold_rule.system!r}. Leave out {others.pop()!r}.")
 
     def _predict(self, responses: pa.Table) -> pd.DataFrame:
         """By the number of the row in the frame. A student whom the fits were trained on is left out."""
@@ -117,7 +117,14 @@ class FittedModel:
         if len(candidates) > _CANDIDATES_AT_ONCE:
             firsts = range(0, len(candidates), _CANDIDATES_AT_ONCE)
             return pd.concat(self.next(history, candidates.iloc[k : k + _CANDIDATES_AT_ONCE]) for k in firsts)
-        question, student, value = self._questions.read(history, candidates)
+        history = history if isinstance(history, pd.DataFrame) else as_table(history)
+        question, student, value, systems = self._questions.read(history, candidates)
+        if systems is not None:
+            self._require_own_system(systems)
+        if student is None and question.n_past and len(self.fallback) > 1:
+            raise InputError(
+                "The history has no student id, so it might meet a fit that was trained on it. Add the id."
+            )
         fold = int(self.fold_rule.folds(pa.array([""]) if student is None else student, value)[0])
         if fold not in self.fold_rule.tested:
             raise self._was_trained_on()

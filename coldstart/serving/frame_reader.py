@@ -68,5 +68,5 @@ def prepare_frame(frame: pa.Table, reading: Reading, study: Study) -> Prepared:
             if log.objections:
                 raise InputError("\n".join(log.objections))
         except InputError as error:
-            raise InputError(str(error).replace(path, "the frame").replace(f", {FRAME_ROW!r}", "")) from None
+            raise type(error)(str(error).replace(path, "the frame").replace(f", {FRAME_ROW!r}", "")) from None
     return Prepared(log, plain(pa.concat_tables(log.responses().collect())))

@@ -10,29 +10,27 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from coldstart.frames import as_table, columns_named
+from coldstart.frames import as_table
+from coldstart.serving.frame_columns import PLAIN_NAMES, SPLIT, FrameColumns, Roles
 from coldstart.serving.frame_reader import FrameReader
 from kt_core.column_names import AFTER, BEFORE
-from kt_core.errors import InputError
+from kt_core.errors import InputError, NoResponsesError
 from kt_core.grouping import Index
 from kt_core.settings import Columns
 from kt_ray.models.histories import Histories, index_in
 from kt_ray.models.next_answers import Question
 from kt_spark.arrays import numbers
 from kt_spark.logs.decode import Decoder
-from kt_spark.logs.formats.declarations import FORMATS, PLAIN
+from kt_spark.logs.formats.declarations import PLAIN
 from kt_spark.logs.formats.layout import ColumnSearch
 from kt_spark.logs.values.dates import Clock
 from kt_spark.logs.values.skills import loose_spellings, named_skills
 from kt_spark.logs.values.times import parse_times
-
-Roles = dict[str, pa.Array]
-_SPLIT = "split"
-_PLAIN_NAMES = {role: str(name) for role, name in PLAIN.columns.items()} | {"response": "response_id"}
 
 
 class _Rows(NamedTuple):
@@ -51,47 +49,33 @@ class Asked(NamedTuple):
     # Each has one value, or is None if it was not given.
     student: pa.Array | None
     split_value: pa.Array | None
+    systems: pa.Array | None  # That of each row of the history.
 
 
 class QuestionReader:
     def __init__(self, reader: FrameReader, split_column: str | None) -> None:
         self._reader, self._reading = reader, reader.reading
-        reading, columns = reader.reading, reader.columns
+        reading = reader.reading
         self._clock = Clock(reading.time_zone, reading.time_unit, bool(reading.day_first), bool(reading.year_first))
         ids = {"loose_ids": reading.ids == "loose", "keeps_ids_as_written": reader.keeps_ids_as_written}
         self._decoder = Decoder(ColumnSearch({}), {}, missing_values=tuple(reading.missing_values), **ids)  # type: ignore[arg-type]
-        # By role, the names that its column may have. An item that is a step of a problem is in no one column.
-        self._names = {role: [columns.get(role, name), name] for role, name in _PLAIN_NAMES.items()}
-        if "step" in columns:
-            self._names["item"] = [_PLAIN_NAMES["item"]]
-        self._names |= {column: [name] for column, name in reader.features.columns().items()}
-        self._names |= {_SPLIT: [split_column]} if split_column else {}
-        has_own_rules = any(format.name == reader.format and format.derive for format in FORMATS)
-        is_own_export = has_own_rules or reading.side_tables
-        self._own_columns = {name for name in columns.values() if name[0] != "@"} if is_own_export else set()
-        self._all_names = {name for names in self._names.values() for name in names} | self._own_columns
+        self._columns = FrameColumns(reader, split_column)
         self._skills_of = lru_cache(100_000)(self._skills_in)
 
-    def read(self, history: Any, candidates: Any) -> Asked:
-        (n_past, past), (n_next, following) = (columns_named(frame, self._all_names) for frame in (history, candidates))
-        is_own_export = bool(self._own_columns) and self._own_columns <= past.keys()
-        past, following = self._by_role(past if n_past else {}), self._by_role(following)
+    def read(self, history: pd.DataFrame | pa.Table, candidates: pd.DataFrame) -> Asked:
+        features, n_past = self._reader.features, len(history)
+        past, following = self._columns.of(history) if n_past else {}, self._columns.of(candidates)
+        is_own_export = n_past > 0 and self._columns.is_own_export(history)
         if n_past and not is_own_export:
-            self._require(past, "history", ["skill", "correct", *self._reader.features.columns()])
-        self._require(following, "candidates", ["skill", *self._reader.features.columns(self._reader.features.before)])
-        student, value = (self._one_value(role, past, following) for role in ("student", _SPLIT))
-        rows = None if is_own_export else self._if_plain(past, n_past)
-        rows = rows or self._prepared(as_table(history) if is_own_export else None, past, n_past)
-        return Asked(_joined(rows, self._candidates(following, n_next)), student, value)
-
-    def _by_role(self, columns: Roles) -> Roles:
-        present = {role: [name for name in names if name in columns] for role, names in self._names.items()}
-        return {role: columns[names[0]] for role, names in present.items() if names}
-
-    def _require(self, columns: Roles, frame: str, roles: list[str]) -> None:
-        for role in roles:
-            if role not in columns:
-                raise InputError(f"The {frame} has no column {self._names[role][0]!r}. Add it, as in the training log.")
+            self._columns.require(history, "history", ["skill", "correct", *features.columns()])
+        self._columns.require(candidates, "candidates", ["skill", *features.columns(features.before)])
+        student, value = (self._one_value(role, past, following) for role in ("student", SPLIT))
+        try:
+            rows = None if is_own_export else self._if_plain(past, n_past)
+            rows = rows or self._prepared(as_table(history) if is_own_export else None, past, n_past)
+        except NoResponsesError:
+            rows = self._rows({}, np.arange(0), np.empty(0), np.empty(0))
+        return Asked(_joined(rows, self._candidates(following, len(candidates))), student, value, past.get("system"))
 
     def _one_value(self, role: str, *frames: Roles) -> pa.Array | None:
         column = next((own[role] for own in frames if role in own), None)
@@ -124,8 +108,8 @@ class QuestionReader:
         cells = self._ids("cell", columns["skill"]) if order.size else []
         skills = [self._skills_of(cells[row]) for row in order.tolist()]
         response = np.repeat(np.arange(order.size), list(map(len, skills)))
-        rows, has_items = order[response], "item" in columns and "item" in self._reader.columns
-        items = self._ids("item", columns["item"]) if has_items else [None] * order.size
+        rows = order[response]
+        items = self._ids("item", columns["item"]) if "item" in columns else [None] * order.size
         features = {name: self._feature(name, columns, order.size)[rows] for name in self._reader.features.columns()}
         skill, item = [skill for own in skills for skill in own], [items[row] for row in rows.tolist()]
         return _Rows(response, skill, item, time[rows], correct[rows], features)
@@ -135,7 +119,7 @@ class QuestionReader:
         return numbers(text) if name in self._reader.saved_numbers else np.array(text.to_pylist(), object)
 
     def _seconds(self, columns: Roles, n: int) -> NDArray[np.float64]:
-        if "timestamp" not in columns or "timestamp" not in self._reader.columns:
+        if "timestamp" not in columns:
             return np.full(n, np.nan)
         column = columns["timestamp"]
         if pa.types.is_large_string(column.type) or pa.types.is_null(column.type):
@@ -146,15 +130,11 @@ class QuestionReader:
         """None if any rule for rows might apply."""
         reading, outcomes = self._reading, self._reading.outcomes
         numeric = {role: columns[role].to_numpy(zero_copy_only=False) for role in {"correct", "order"} & {*columns}}
-        if (
-            any(own.dtype.kind not in "biuf" for own in numeric.values())
-            or outcomes.right
-            or outcomes.wrong
-            or outcomes.blank
-        ):
+        has_own_words = outcomes.right or outcomes.wrong or outcomes.blank
+        if has_own_words or any(own.dtype.kind not in "biuf" for own in numeric.values()):
             return None
         correct, time = numeric.get("correct", np.empty(0)), self._seconds(columns, n)
-        has_times = "timestamp" in columns and "timestamp" in self._reader.columns
+        has_times = "timestamp" in columns
         key = numeric.get("order", time if has_times else np.arange(n))
         order = np.argsort(key, kind="stable")
         clocks = [key, time] if has_times else [key]
@@ -172,13 +152,10 @@ class QuestionReader:
         changed: dict[str, Any] = {"copied_answers": "keep"}
         if export is None:
             made_up = {"student": pa.repeat("student", n)}
-            if "order" not in columns and not ("timestamp" in columns and "timestamp" in self._reader.columns):
+            if not {"order", "timestamp"} & columns.keys():
                 made_up["order"] = pa.array(np.arange(n))
-            unused = {_SPLIT, *({"item", "timestamp"} - self._reader.columns.keys())}
-            export = pa.table(
-                {self._names[role][-1]: own for role, own in (columns | made_up).items() if role not in unused}
-            )
-            named = Columns(response=_PLAIN_NAMES["response"] if "response" in columns else None)
+            export = self._columns.as_plain_log(columns | made_up)
+            named = Columns(response=PLAIN_NAMES["response"] if "response" in columns else None)
             changed |= {"format": PLAIN.name, "columns": named, "side_tables": {}, "skill_model": None}
         rows = self._reader.prepare(export, reading=self._reading.model_copy(update=changed)).responses
         return _Rows(
@@ -191,7 +168,10 @@ class QuestionReader:
         )
 
     def _candidates(self, columns: Roles, n: int) -> _Rows:
-        rows = self._rows(columns, np.arange(n), self._seconds(columns, n), np.zeros(n))
+        time = self._seconds(columns, n)
+        if "timestamp" in columns and np.isnan(time).sum() > columns["timestamp"].null_count:
+            raise InputError("A candidate's timestamp cannot be read. Write it like 2024-01-31 14:05, or leave it out.")
+        rows = self._rows(columns, np.arange(n), time, np.zeros(n))
         if without := set(range(n)).difference(rows.response.tolist()):
             raise InputError(f"Candidate {min(without) + 1} has no skill. Give each candidate one.")
         return rows
@@ -202,9 +182,9 @@ def _rises(values: NDArray[Any]) -> bool:
 
 
 def _joined(past: _Rows, candidates: _Rows) -> Question:
-    """A candidate with no time is taken to follow the last response at once."""
+    """A candidate with no time, or an earlier one, is taken to follow the last response at once."""
     n_responses = past.response[-1] + 1 if past.skill else 0
-    time = np.where(np.isnan(candidates.time), past.time[-1] if past.skill else np.nan, candidates.time)
+    time = np.fmax(candidates.time, past.time[-1] if past.skill else np.nan)
     skill, item = (np.array(names, object) for names in (past.skill + candidates.skill, past.item + candidates.item))
     skills, items = (np.array(sorted({*names.tolist()} - {None}), object) for names in (skill, item))
     features = {name: np.concatenate([own, candidates.features[name]]) for name, own in past.features.items()}

@@ -6,6 +6,7 @@ Laird's estimate. The interval of their mean is Hartung and Knapp's, which allow
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from kt_core.schemas import RESULT_TABLES
 _SUBJECT = ["model", "baseline", "scope", "metric"]
 
 
-def across_systems(lead_changes: pd.DataFrame) -> pd.DataFrame:
+def across_systems(lead_changes: pd.DataFrame, with_unknown_folds: Sequence[str] = ()) -> pd.DataFrame:
     """Over the systems that have an interval, where there are two or more."""
     usable = lead_changes[lead_changes["low"].notna() & (lead_changes["se"] > 0)]
     rows = [
@@ -26,7 +27,13 @@ def across_systems(lead_changes: pd.DataFrame) -> pd.DataFrame:
         for subject, own in usable.groupby(_SUBJECT, observed=True)
         if len(own) > 1
     ]
-    return pd.DataFrame(rows, columns=RESULT_TABLES["across_systems"].names)
+    table = pd.DataFrame(rows, columns=RESULT_TABLES["across_systems"].names)
+    # As for one system, a claim about predictions on unknown folds has to hold in the pooled AUC too.
+    is_involved = table["model"].isin(with_unknown_folds) | table["baseline"].isin(with_unknown_folds)
+    of_both = table[is_involved & table["metric"].isin(["auc", "auc_within_fold"])].groupby(_SUBJECT[:-1])
+    for end, outer in {"low": "min", "high": "max", "next_low": "min", "next_high": "max"}.items():
+        table.loc[is_involved & (table["metric"] == "auc_within_fold"), end] = of_both[end].transform(outer)
+    return table
 
 
 def _pooled(value: NDArray[np.float64], variance: NDArray[np.float64]) -> dict[str, Any]:

@@ -98,6 +98,11 @@ def conclude(
     if sizes[STUDENTS].any():
         # Schools differ so much in size that they count as fewer: as Kish's effective number.
         students, independent = sizes[STUDENTS].astype(np.int64), responses**2 / np.maximum(sizes[SQUARES], 1)
+        # The variance of a gap comes mostly from its smaller side, so that side decides.
+        is_single = members.groupby(["derived", "sign"])["stratum"].transform("size").to_numpy() == 1
+        np.minimum.at(
+            independent, n_strata + members["derived"].to_numpy(np.int64)[is_single], independent[stratum[is_single]]
+        )
 
     def are_few(counts: Array, least: int) -> Array:
         few: Array = counts < least

@@ -81,12 +81,20 @@ class LinedUp:
 
 @kernel
 def stays_until(student: Index, skill: NDArray[np.int32], opportunity: NDArray[np.int32], last: int) -> Array:
-    """For rows in order: whether the student goes on to reach that opportunity of the row's skill."""
-    stays, reached_by = np.empty(student.size, np.uint8), np.full(skill.max() + 1, -1)
+    """For rows in order: whether the student has both the first opportunity of the row's skill and that last one.
+
+    In a window, one who began earlier is no stayer: they would be among the late figures, and not the early ones.
+    """
+    stays = np.empty(student.size, np.uint8)
+    begun_by, reached_by = np.full(skill.max() + 1, -1), np.full(skill.max() + 1, -1)
     for row in range(student.size - 1, -1, -1):
         if opportunity[row] >= last:
             reached_by[skill[row]] = student[row]
         stays[row] = reached_by[skill[row]] == student[row]
+    for row in range(student.size):
+        if opportunity[row] == 1:
+            begun_by[skill[row]] = student[row]
+        stays[row] &= begun_by[skill[row]] == student[row]
     return stays
 
 

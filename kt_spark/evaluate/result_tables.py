@@ -128,7 +128,7 @@ def _with_claims(tables: Tables, top: pd.DataFrame, settings: Evaluation, with_u
     if "group_gaps" in tables:
         tables["group_gaps"] = map(tested_gaps, tables["group_gaps"])
     if top["system"].nunique() > 1:
-        tables["across_systems"] = [across_systems(changes)]
+        tables["across_systems"] = [across_systems(changes, with_unknown_folds)]
     return tables
 
 

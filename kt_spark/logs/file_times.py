@@ -58,6 +58,7 @@ def by_window(
 
 
 def _from_statistics(file: LogFile, column: str, clock: Clock) -> FileTimes | None:
+    """None unless it is a Parquet file that can be read."""
     if file.member is not None or not file.name.lower().endswith((".parquet", ".pq")):
         return None
     try:
@@ -67,17 +68,17 @@ def _from_statistics(file: LogFile, column: str, clock: Clock) -> FileTimes | No
     places = places_of(column, [footer.schema.column(i).path for i in range(footer.num_columns)])
     groups = [footer.row_group(k).column(places[0]).statistics for k in range(footer.num_row_groups)] if places else []
     if not groups or not all(own and own.has_min_max and own.null_count == 0 for own in groups):
-        return None
+        return FileTimes()
     ends = pa.array([min(own.min for own in groups), max(own.max for own in groups)])
     is_count = pa.types.is_integer(ends.type) and ends[0].as_py() >= _LEAST_EPOCH
     if not (is_count or pa.types.is_timestamp(ends.type) or pa.types.is_date(ends.type)):
-        return None
+        return FileTimes()
     parsed = parse_times(ends, clock)
     # The unit of a larger count is settled only by the whole log.
     if parsed.time.null_count or (is_count and clock.unit is None and ends[1].as_py() >= _MOST_SECONDS):
-        return None
+        return FileTimes()
     earliest, latest = parsed.time.to_pylist()
-    return FileTimes(earliest, latest, footer.num_rows) if earliest <= latest else None
+    return FileTimes(earliest, latest, footer.num_rows) if earliest <= latest else FileTimes()
 
 
 def _from_partition(file: LogFile, column: str, zone: str) -> FileTimes:

@@ -92,17 +92,18 @@ def _by_window(files: list[LogFile], reader: Reader, study: Study) -> ByWindow:
     return by_window(files, layout.columns["timestamp"], reader.decoder.clock, study.since, study.until, has_order)
 
 
-def columns_among(reading: Reading, names: Collection[str]) -> set[str]:
+def columns_among(reading: Reading, names: Collection[str], in_newest_file: bool = False) -> set[str]:
     """Those of these columns that some file of the log has. A table of the catalog is taken to have them all."""
     if any(log.startswith(_CATALOG) for log in reading.logs):
         return set(names)
     search = ColumnSearch(reading.columns.model_dump(exclude_none=True) | {name: name for name in names})
-    return _columns_in(
-        unpacked(list_files(reading.logs), search.count_known, reading.sheets).files, names, search, reading
-    )
+    files = unpacked(list_files(reading.logs), search.count_known, reading.sheets).files
+    return _columns_in(files, names, search, reading, in_newest_file)
 
 
-def _columns_in(files: list[LogFile], names: Collection[str], search: ColumnSearch, reading: Reading) -> set[str]:
+def _columns_in(
+    files: list[LogFile], names: Collection[str], search: ColumnSearch, reading: Reading, in_newest_file: bool = False
+) -> set[str]:
     """The newest files are looked at first, since that is where a new column is."""
     found: set[str] = set()
     for file in reversed(files):
@@ -111,6 +112,8 @@ def _columns_in(files: list[LogFile], names: Collection[str], search: ColumnSear
         with suppress(InputError):  # If the file is needed, reading it will say what is wrong.
             header = header_of(_open(file, search, reading), file)
             found |= {name for name in names if places_of(name, [*header, FILE_NAME, ROW_NUMBER])}
+            if in_newest_file and header:
+                break
     return found
 
 

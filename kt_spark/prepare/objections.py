@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import pandas as pd
 import pyarrow as pa
 
-from kt_core.errors import InputError
+from kt_core.errors import InputError, NoResponsesError
 from kt_core.settings import Reading
 from kt_spark.logs.files.json_events import LAST_PAGE, MORE_PAGES
 from kt_spark.logs.formats.layout import ROW_NUMBER
@@ -65,7 +65,7 @@ def raise_if_no_responses(source: Source, tally: Tally) -> None:
     if not (total.kept or total.dropped[INACTIVE] or total.dropped[AFTER_UNTIL]):
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in (+total.dropped).items())
         advice = source.reader.layout.format.empty_advice
-        raise InputError(f"{log} has no responses: all its rows are dropped ({reasons}). {advice}")
+        raise NoResponsesError(f"{log} has no responses: all its rows are dropped ({reasons}). {advice}")
 
 
 def about_order(source: Source, system: str, tally: Tally, study: Study) -> list[str]:

@@ -66,6 +66,7 @@ def test_each_model_gives_what_its_run_gave_and_so_does_its_file(run, rich, name
         lambda rows: pd.concat([rows, rows.iloc[:1].assign(order=0, skill=None)]),
         lambda rows: rows.assign(item_id=rows["item_id"].astype(float), student_id="3.0"),
         lambda rows: rows.drop(columns="order").assign(timestamp=rows["timestamp"].astype(str)),
+        lambda rows: rows.rename(columns={"student_id": "user_id", "item_id": "Problem ID"}),
         polars.from_pandas,
     ],
 )
@@ -73,6 +74,17 @@ def test_an_untidy_history_is_read_as_a_run_reads_it(run, rich, mess):
     model, own = run.model("boost"), rich[rich["student_id"] == 3]
     candidates = pd.DataFrame({"skill": ["skill 1", "skill 2"], "item_id": [1, 25], "device": "a"}, index=["x", "y"])
     pd.testing.assert_frame_equal(model.next(mess(own), candidates), model.next(own, candidates))
+
+
+def test_a_history_in_a_tutors_own_format_gets_its_rules(data):
+    log = pd.read_csv(data / "formats/assistments2009/repeated.csv", encoding="latin-1")
+    model = coldstart.fit("elo", log, scaffolding="drop")
+    own = log[log["user_id"] == log.loc[log["original"] == 0, "user_id"].iloc[0]].dropna(subset="skill_name")
+    last = own.query("original == 1").sort_values("order_id").tail(1).assign(order_id=10**9)
+    expected = model.predict(pd.concat([own, last])).tail(1)
+    pd.testing.assert_frame_equal(model.next(own, last[["skill_name", "problem_id"]]), expected)
+    dropped = own.query("original == 0")
+    pd.testing.assert_frame_equal(model.next(dropped, last), model.next(own.head(0), last))
 
 
 def test_a_plain_history_is_spared_the_prepare_stage_and_one_with_retries_is_not(log, monkeypatch):
@@ -99,9 +111,11 @@ def test_what_cannot_be_used_is_named(run, rich, log, tmp_path):
     model, candidates = run.model("bkt"), pd.DataFrame({"skill": ["skill 1"], "device": "a"})
     for history, asked, message in [
         (rich, candidates, "300 students"),
-        (rich.head(2).drop(columns="correct"), candidates, "history has no column 'correct'"),
+        (rich.head(2).drop(columns="correct"), candidates, "no column 'correct' in the history"),
         (rich.head(2).assign(correct=7), candidates, "expected 0 or 1"),
-        (rich.head(2), candidates.drop(columns="device"), "candidates has no column 'device'"),
+        (rich.head(2), candidates.drop(columns="device"), "no column 'device' in the candidates"),
+        (rich.head(2).drop(columns="student_id"), candidates, "no student id"),
+        (rich.head(2), candidates.assign(timestamp="soon"), "timestamp cannot be read"),
         (rich.head(2), candidates.assign(skill=None), "Candidate 1 has no skill"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -119,7 +133,7 @@ def test_what_cannot_be_used_is_named(run, rich, log, tmp_path):
 def test_serving_loads_no_engine_and_torch_only_for_a_network(run):
     script = """if True:
         import sys, coldstart, pandas
-        rows = pandas.DataFrame({"skill": ["skill 1"], "correct": [1], "device": ["a"], "hints": [0]})
+        rows = pandas.DataFrame({"user": [1], "skill": ["skill 1"], "correct": [1], "device": ["a"], "hints": [0]})
         for name in ("boost", "dkvmn"):
             coldstart.load(sys.argv[1]).model(name).next(rows, rows)
             print(name, *(library for library in ("pyspark", "ray", "torch") if library in sys.modules))

@@ -85,6 +85,8 @@ def test_a_split_by_time_learns_nothing_from_later_answers(spark, log, tmp_path,
         allowed = responses[(responses["fold"] != fold) & (responses["timestamp"] < DATE)]
         sample = trained_on(responses, fold)
         assert set(sample.index) <= set(allowed.index) and len(sample) > 0.8 * min(budget, len(allowed))
+    reached = results.stayers.query("scope == 'skill' and opportunities in ('1', '8')")
+    assert (reached.groupby("skill")["students"].nunique() == 1).all()
     flipped = coldstart.run(log.assign(correct=log["correct"] ^ is_late), tmp_path / "b", **settings)
     pd.testing.assert_frame_equal(results.parameters, flipped.parameters)
     assert f"This is a split by time: training used only what came before {DATE}" in said(results)
@@ -142,7 +144,7 @@ def test_training_sizes_are_nested_samples_of_other_students(spark, log, tmp_pat
     wanted = "system == 'a' and model == 'pfa' and scope == 'overall' and opportunities == 'all' and metric == 'brier'"
     brier = sizes.query(wanted).set_index("training_students")["value"]
     assert brier[5] == pytest.approx(((rows["p"] - rows["correct"]) ** 2).mean()) and brier[40] < brier[5]
-    assert "the best model is" in " ".join(results.findings["a"]) and "Of 2 systems" in results.finding_across_systems
+    assert "the best model is" in " ".join(results.findings["a"]) and "of 2 systems" in results.finding_across_systems
 
 
 def test_trials_resume_are_reused_and_go_when_no_longer_asked_for(spark, cli, log_file, tmp_path, monkeypatch):
@@ -179,6 +181,8 @@ def test_trials_resume_are_reused_and_go_when_no_longer_asked_for(spark, cli, lo
     cli(*command)
     assert [path.name.partition(".")[0] for path in (out / "trials").iterdir()] == ["repeat-2"]
     assert "training_sizes" not in coldstart.load(out).table_names
+    cli("history", out, "--prune-before", "2100-01-01")
+    assert not list(out.glob("trials/*")) and coldstart.load(out).trials == {}
 
 
 @dataclass(frozen=True)

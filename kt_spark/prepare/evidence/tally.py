@@ -64,7 +64,8 @@ class Tally:
         """Counts these rows as dropped. `systems` and `times` are those of every row."""
         if not dropped.any():
             return
-        times = times.filter(dropped)
+        # A row whose time is broken is placed by the rows around it.
+        times = pc.fill_null_backward(pc.fill_null_forward(times)).filter(dropped)
         is_recent = np.ones(len(times), np.bool_) if self.since is None else mask(pc.greater_equal(times, self.since))
         for system, own in by_system(systems.filter(dropped)):
             self.accounts[system].dropped[reason] += own.size

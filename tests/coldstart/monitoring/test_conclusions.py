@@ -96,7 +96,7 @@ def test_the_students_that_would_settle_a_gate_are_this_runs():
     def verdict(se_before, se_after, students):
         row = {"system": "s", "model": "m", "scope": "overall", "skill": None, "opportunities": "3+", "value": 0.0}
         row |= {"metric": "auc_within_fold", "se": np.hypot(se_before, se_after), "se_before": se_before}
-        changes = pd.DataFrame([row | {"students": students, "low": 0, "high": 0}])
+        changes = pd.DataFrame([row | {"students": students, "degrees_of_freedom": students - 1, "low": 0, "high": 0}])
         settings = settle({"gates": [{"max_drop": 0.02, "opportunities": "3+"}]})
         return gates.judge(settings, changes, changes, [])["gates"][0]
 

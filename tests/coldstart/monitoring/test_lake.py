@@ -74,7 +74,6 @@ def test_broken_weeks_fail_and_name_their_cause_and_healthy_ones_do_not(spark, t
     assert [name for name, cause in causes.items() if cause not in failed.get(name, "")] == []
     alarms = {*failed.index, *gates.loc[gates["verdict"] == "fail", "system"]} - causes.keys()
     doubts = {*checks.loc[checks["verdict"] == "inconclusive", "system"]} - causes.keys()
-    print("alarms", alarms, "doubts", len(doubts))
     assert len(alarms) <= 5 and len(doubts) <= 15 and night.gates["health"] == "bad data"
 
 
@@ -244,13 +243,27 @@ def test_what_a_lake_may_hold(spark, events, tmp_path):
             coldstart.run(log, tmp_path / "d", **settings)
 
 
+def test_late_events_with_times_as_text_are_read_and_broken_times_are_counted(spark, events, tmp_path):
+    rows = events[between(events, -30, 7)]
+    is_broken = between(rows, 0, 7) & (np.arange(len(rows)) % 10 == 1)
+    rows = rows.assign(timestamp=rows["timestamp"].astype(str).mask(is_broken, "when?")).sort_values(
+        "timestamp", key=lambda _: rows["timestamp"]
+    )
+    for date, part in {day(0): rows.iloc[:-300], day(7): rows.iloc[-300:]}.items():
+        (tmp_path / f"lake/date={date}").mkdir(parents=True)
+        part.to_parquet(tmp_path / f"lake/date={date}/part.parquet")
+    settings = {"since": day(0), "until": day(7), "on_bad_rows": "quarantine", "max_bad_share": 0.05}
+    facts = coldstart.run(tmp_path / "lake", tmp_path / "run", models="pfa", **settings).ledger.systems["default"]
+    assert facts.rows.read == len(rows) and facts.dropped_in_window["bad_row"] == pytest.approx(is_broken.sum(), abs=1)
+
+
 def test_forgetting_leaves_a_run_that_can_be_used(cli, log, tmp_path):
     bad = log.iloc[[0]].assign(student_id=7, correct=5, order=9999)
-    pd.concat([log, bad]).to_csv(tmp_path / "log.csv", index=False)
+    write(tmp_path / "log.csv", pd.concat([log, bad]).to_csv(index=False) + "one,too many,7,1,skill 1,1,,1,school 1\n")
     run, settings = tmp_path / "runs/a", {"models": "pfa,elo", "on_bad_rows": "quarantine", "repeats": 2}
     before = coldstart.run(tmp_path / "log.csv", run, **settings)
     kept, metrics = in_order(before.predictions.query("student != '7'")), before.metrics
-    assert "1 rows of quarantine" in cli("forget", tmp_path / "runs", "--student", "7.0")
+    assert "2 rows of quarantine" in cli("forget", tmp_path / "runs", "--student", "7.0")
     after = coldstart.load(run)
     pd.testing.assert_frame_equal(in_order(after.predictions), kept)
     pd.testing.assert_frame_equal(after.metrics, metrics)

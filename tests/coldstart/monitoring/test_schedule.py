@@ -135,7 +135,7 @@ def test_a_worse_model_is_caught_and_named(cli, monitored):
     verdicts = {gate["opportunities"]: gate["verdict"] for gate in monitored["first"].gates["gates"]}
     assert verdicts == {"1-2": "fail", "3+": "pass"}
     assert {drop["skill"] for drop in monitored["skill"].gates["skills_that_dropped"]} == {"skill 5"}
-    assert "Gates: fail" in cli("report", monitored["first"].folder.root, status=3)
+    assert "A gate failed" in cli("report", monitored["first"].folder.root, status=3)
     text = (monitored["first"].folder.root / "gates.prom").read_bytes().decode()
     from prometheus_client.parser import text_string_to_metric_families
 
@@ -205,7 +205,7 @@ def test_verdicts(gate, strict, status):
         "opportunities": "3+",
         "metric": "auc_within_fold",
     }
-    metrics = pd.DataFrame([figure | {"value": 0.7, "se": 0.01, "students": 1000}])
+    metrics = pd.DataFrame([figure | {"value": 0.7, "se": 0.01, "students": 1000, "degrees_of_freedom": 999}])
     judged = gates.judge(
         settle({"gates": [gate | {"opportunities": "3+"}], "fail_on_inconclusive": strict}), metrics, None, []
     )

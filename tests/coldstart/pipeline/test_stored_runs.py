@@ -26,7 +26,8 @@ def test_a_version_1_run_opens_whole_and_is_not_changed_by_it(folder):
     before, stored = contents(folder), coldstart.load(folder / "run")
     assert len(stored.models) == 9 and stored.gates["status"] == "pass" and stored.findings["default"]
     for name in manifest_of(folder / "run")["stages"]["evaluate"]["tables"]:
-        pd.testing.assert_frame_equal(stored.table(name), pd.read_parquet(folder / f"run/{name}.parquet"))
+        as_written = pd.read_parquet(folder / f"run/{name}.parquet")
+        pd.testing.assert_frame_equal(stored.table(name)[list(as_written)], as_written)
     pd.testing.assert_frame_equal(stored.responses, pd.read_parquet(folder / "run/responses"))
     assert_predicts_as_stored(stored.predictions, pd.read_parquet(folder / "run/predictions"))
     parameters = pd.read_parquet(folder / "run/parameters.parquet")
@@ -49,6 +50,20 @@ def test_it_serves_as_source_and_baseline_before_and_after_it_is_written_to(cli,
         assert manifest_of(folder / "run")["format_version"] == 2
     cli("mastery", folder / "run", "--model", "pfa", "--out", folder / "states.parquet")
     assert len(pd.read_parquet(folder / "states.parquet")) == len(stored.groupby(["student", "skill"]))
+
+
+def test_its_models_can_be_put_to_work_and_its_students_forgotten(cli, folder):
+    log, stored = pd.read_csv(folder / "log.csv"), coldstart.load(folder / "run")
+    student = log["student_id"].iloc[0]
+    own = log[log["student_id"] == student]
+    last = stored.predictions.query(f"student == '{student}' and position == {len(own)}").set_index("model")["p"]
+    assert {name: stored.model(name).next(own[:-1], own[-1:])["p"].item() for name in stored.models} == pytest.approx(
+        last.to_dict(), abs=1e-6
+    )
+    kept = stored.predictions.query(f"student != '{student}'")
+    cli("forget", folder, "--student", student)
+    assert_predicts_as_stored(coldstart.load(folder / "run").predictions, kept)
+    cli("run", folder / "log.csv", "--models-from", folder / "run", "--baseline", folder / "run", "--out", folder / "b")
 
 
 def test_its_models_still_give_new_skills_the_fallback(spark, folder):

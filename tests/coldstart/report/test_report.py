@@ -27,7 +27,9 @@ def awkward(spark, log, tmp_path_factory):
     """Two systems and every design, with markup in each kind of name."""
     names = dict(zip(log["skill"].value_counts().index, AWKWARD, strict=False))
     renamed = log.assign(skill=log["skill"].replace(names), student_id="pupil-" + log["student_id"].astype(str))
-    renamed = renamed.assign(**{"only child": renamed["student_id"]}, school=log["school"].replace("school 1", "<i>s"))
+    renamed = renamed.assign(
+        **{"only child": renamed["student_id"]}, school=log["school"].replace("school 1", "<i>s ≤ π")
+    )
     return coldstart.run(
         dict(zip(SYSTEMS, (renamed, renamed.tail(8000)), strict=True)),
         tmp_path_factory.mktemp("awkward"),

@@ -119,3 +119,18 @@ def test_the_pooled_estimate_covers_the_mean_of_the_systems():
     assert np.sqrt((pooled["spread"] ** 2).mean()) == pytest.approx(0.03, rel=0.05)
     further = rng.normal(0.02, 0.03, n_studies)
     assert 0.93 < ((pooled["next_low"] < further) & (further < pooled["next_high"])).mean() < 0.98
+
+
+def test_pooling_claims_no_more_for_predictions_on_unknown_folds_than_the_pooled_auc_does():
+    rows = pd.DataFrame({"metric": ["auc_within_fold", "auc"] * 6, "value": [0.012, 0] * 6, "se": 0.004, "low": 0.0})
+    rows = rows.assign(model="given", baseline="bkt", scope="overall")
+    lows = [across_systems(rows, unknown).set_index("metric")["low"]["auc_within_fold"] for unknown in ([], ["given"])]
+    assert lows[0] > 0 > lows[1]
+
+
+def test_a_gap_between_few_classes_and_many_is_seldom_false(spark, tmp_path):
+    rows = studies_of_classes(300, 50, 2).query("opportunity == 1")
+    rows["arm"] = np.where(rows[CLUSTER].astype(int) % 50 < 10, "few", "many")
+    tables, _ = evaluated(spark, rows, tmp_path, settings=ONE_RANGE, groups=["arm"], is_clustered=True)
+    gaps = tables["group_gaps"].query("opportunities == 'all' and metric in ('base_rate', 'rmse', 'auc')")
+    assert gaps["degrees_of_freedom"].max() < 9 and 0.02 < (gaps["p_adjusted"] < 0.05).mean() <= 0.055
