@@ -25,7 +25,8 @@ from coldstart.pipeline.commands import run_prepare
 
 JOBS = Path(__file__).parents[1] / "jobs"
 SKILLS, SEED, RESPONSES_EACH = 60, 11, 150
-MODELS = ("skill-mean", "pfa", "bkt", "elo", "best-lr", "boost", "dkvmn", "dkt", "simplekt")
+CLASSIC = ("skill-mean", "pfa", "bkt", "bkt-prior", "bkt-items", "afm", "das3h")
+MODELS = (*CLASSIC, "elo", "best-lr", "boost", "dkvmn", "dkt", "simplekt")
 
 
 def simulated(responses: int) -> pd.DataFrame:

@@ -96,12 +96,16 @@ class _Erasure:
     def _spelled(self, ids: pa.Array) -> pa.Array:
         return loose_form(canonical_ids(ids)) if self._are_loose else canonical_ids(ids)
 
+    def _typed(self) -> set[str]:
+        """The ids as they were given, and as a run would spell them."""
+        return {*self._written.to_pylist(), *self._spelled(self._written).drop_null().to_pylist()}
+
     def _is_theirs(self, rows: pa.Table) -> np.ndarray:
         ids = rows["student"].combine_chunks().dictionary_encode()
         found = pc.is_in(self._spelled(ids.dictionary), self._spelled(self._written).drop_null()).take(ids.indices)
         if "problem" in rows.column_names:
             # A row with too many fields is quoted in its problem, and may have its id in any column.
-            fields = "|".join(re.escape(one) for one in self._written.to_pylist())
+            fields = "|".join(map(re.escape, self._typed()))
             quotes_them = pc.match_substring_regex(rows["problem"], rf"fields where the header.* in .*\b({fields})\b")
             found = pc.or_kleene(found, quotes_them.combine_chunks())
         return mask(
@@ -151,9 +155,8 @@ class _Erasure:
 
     def _drop_hashes(self, manifest: Manifest, prepared: PrepareStage) -> None:
         """A run that was fitted keeps a hash of each student's id, even once it is pruned."""
-        typed = {*self._written.to_pylist(), *self._spelled(self._written).drop_null().to_pylist()}
         systems = [name for name in manifest.systems if self._system in (None, name)]
-        pairs = [(system, student) for system in systems for student in typed | self._ids[system]]
+        pairs = [(system, student) for system in systems for student in self._typed() | self._ids[system]]
         keys = key_of(*(pa.array([pair[k] for pair in pairs], pa.string()) for k in (0, 1)))
         for path in (paths.STUDENTS, version_1.FOLDS):
             if file := prepared.find(path):

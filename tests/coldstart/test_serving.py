@@ -77,7 +77,7 @@ def test_an_untidy_history_is_read_as_a_run_reads_it(run, rich, mess):
 
 
 def test_a_history_in_a_tutors_own_format_gets_its_rules(data):
-    log = pd.read_csv(data / "formats/assistments2009/repeated.csv", encoding="latin-1")
+    log = pd.read_csv(data / "formats/assistments2009/repeated.csv", encoding_errors="replace")
     model = coldstart.fit("elo", log, scaffolding="drop")
     own = log[log["user_id"] == log.loc[log["original"] == 0, "user_id"].iloc[0]].dropna(subset="skill_name")
     last = own.query("original == 1").sort_values("order_id").tail(1).assign(order_id=10**9)

@@ -71,7 +71,7 @@ def test_new_skills_get_the_fallback_and_a_refit_can_stand_beside(source, log, t
         (("--set", "seed=9"), "Students would meet models trained on them"),
         (("--set", "columns.fold=school"), "columns.fold must be as it was"),
         (("--set", "columns.system=school"), "no models for a system"),
-        (("--until", "2024-03-01"), "past until"),
+        (("--until", "2024-03-01"), "Use models from a run with an earlier --until"),
         (("--models", "pfa"), "no saved model 'pfa'"),
     ],
 )
