@@ -64,8 +64,8 @@ def dkvmn_epoch(responses: pd.DataFrame) -> float:
     train = sorted_histories(pa.Table.from_pandas(responses.query("fold != 0")), per_skill=False)[0]
     chunks = split_off_validation(train, model.validation_share, rng)[0].chunks(model.chunk)
     network = model.network(chunks.skills.size, 0)
-    trainer = training.Trainer(model, network)
-    return seconds(lambda: trainer.run_epoch(chunks, 0, rng), 15)
+    optimizer = training.Optimizer(model, network)
+    return seconds(lambda: training.run_epoch(model, network, optimizer, chunks, 0, rng), 15)
 
 
 def dkvmn_until(responses: pd.DataFrame, auc: float) -> tuple[float, float]:

@@ -7,35 +7,16 @@ e = sigmoid(linear(v))  a = tanh(linear(v))      M_i <- M_i (1 - w_i e) + w_i a
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kt_ray.models.histories import Histories, renumber
-from kt_ray.models.neural.dkvmn_scan import can_use_triton, scan
-from kt_ray.models.neural.dkvmn_steps import NONE, Steps, plan_steps
-from kt_ray.models.neural.replay import Replayable, padded_size
+from kt_ray.models.neural.dkvmn_scan import scan
+from kt_ray.models.neural.dkvmn_steps import plan_steps
 from kt_ray.models.neural.training import rows_of
 
 
-class Inputs(NamedTuple):
-    """A batch, as arrays or tensors of integers."""
-
-    # All but the memory depends only on (skill, answer), so it is computed once for each in the batch.
-    skills: Any
-    answers: Any
-    key_of_row: Any  # An index into `skills`.
-    item: Any
-    # The rest are those of `Steps`.
-    offsets: Any
-    key: Any
-    value: Any
-    row: Any
-
-
-class Network(Replayable):
+class Network(nn.Module):
     def __init__(
         self,
         n_skills: int,
@@ -69,36 +50,16 @@ class Network(Replayable):
         self.summary_of_item = nn.Parameter(0.1 * torch.randn(summary_width)) if items else None
 
     def forward(self, batch: Histories) -> Tensor:
-        return self.logits(*self._inputs(batch))
-
-    def _inputs(self, batch: Histories) -> Inputs:
+        # All but the memory depends only on (skill, answer), so it is computed once for each in the batch.
         key_of_row, skills = renumber(batch.skill, len(self.skill_keys))
         value_of_row, answers = renumber(2 * batch.skill + batch.correct, len(self.answer_values))
-        return Inputs(skills, answers, key_of_row, batch.item, *plan_steps(batch, key_of_row, value_of_row)[:4])
-
-    def can_replay(self) -> bool:
-        return self.slot_keys.is_cuda and can_use_triton()
-
-    def padded_inputs(self, batch: Histories) -> tuple[Inputs, int]:
-        """The spare steps are in no sequence and read for no row, so it does not matter that they repeat others."""
-        own = self._inputs(batch)
-        n_skills, n = padded_size(own.skills.size), padded_size(own.row.size)
-        sizes = {"skills": n_skills, "answers": 2 * n_skills, "key_of_row": n, "item": n, "key": n, "value": n}
-        return Inputs(
-            **{name: np.resize(getattr(own, name), size) for name, size in sizes.items()},
-            offsets=own.offsets.take(np.arange(padded_size(batch.n_students) + 1), mode="clip"),
-            row=np.append(own.row, np.full(n - own.row.size, NONE)),
-        ), n
-
-    def logits(self, *inputs: Any) -> Tensor:
-        skills, answers, key_of_row, item, offsets, key, value, row = inputs
         keys, values = rows_of(self.skill_keys, skills), rows_of(self.answer_values, answers)
         reads = scan(
             self.first_memory,
             torch.softmax(keys @ self.slot_keys.T, dim=1),
             torch.sigmoid(self.erase(values)),
             2 * torch.sigmoid(2 * self.add(values)) - 1,
-            Steps(offsets, key, value, row, len(key_of_row)),
+            plan_steps(batch, key_of_row, value_of_row),
         )
         # tanh(z) = 2 sigmoid(2 z) - 1, and on a CPU the sigmoid is four times as fast. The factors go onto the
         # weights, which are small, so that the rows are passed over as few times as can be.
@@ -106,6 +67,6 @@ class Network(Replayable):
         weights = self.output.weight[0]
         bias = self.output.bias - weights.sum()
         if self.item_ease is not None and self.summary_of_item is not None:
-            ease = rows_of(self.item_ease, item + 1) * torch.as_tensor(item >= 0).to(reads)
+            ease = rows_of(self.item_ease, batch.item + 1) * torch.as_tensor(batch.item >= 0).to(reads)
             queries, bias = queries + ease[:, None] * self.summary_of_item, bias + ease
         return torch.addmv(bias, queries.addmm_(reads, 2 * self.summary_of_read).sigmoid_(), 2 * weights)

@@ -107,9 +107,8 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, d_reads: Tensor) -> tuple[Tensor | None, ...]:
         memory, states, w, e, a, offsets = ctx.saved_tensors
         grid, sizes = _launch(memory, offsets)
-        # Zeros, for any steps that are in no sequence.
-        d_memory, d_w = memory.new_empty(grid[0], *memory.shape), w.new_zeros(len(w), grid[1], len(memory))
-        d_e, d_a = torch.zeros_like(e), torch.zeros_like(a)
+        d_memory, d_w = memory.new_empty(grid[0], *memory.shape), w.new_empty(len(w), grid[1], len(memory))
+        d_e, d_a = torch.empty_like(e), torch.empty_like(a)
         backward_kernel[grid](
             d_memory, d_w, d_e, d_a, d_reads.contiguous(), states, w, e, a, offsets, *sizes, num_warps=1
         )
@@ -117,12 +116,13 @@ class _Scan(torch.autograd.Function):
 
 
 def scan(memory: Tensor, w: Tensor, e: Tensor, a: Tensor, steps: Steps) -> Tensor:
-    """As `scan_by_loop`. The steps may be tensors."""
-    offsets, key, value, row = (torch.as_tensor(own, device=memory.device) for own in steps[:4])
+    """As `scan_by_loop`."""
+    reading = np.argsort(steps.row, kind="stable")[steps.row.size - steps.n_rows :]
+    sizes = [steps.offsets.size, steps.key.size, steps.value.size, reading.size]
+    together = torch.as_tensor(np.concatenate([steps.offsets, steps.key, steps.value, reading]), device=memory.device)
+    offsets, key, value, wanted = together.split(sizes)
     trains = torch.is_grad_enabled() and any(table.requires_grad for table in (memory, w, e, a))
-    of_steps = _Scan.apply(memory.contiguous(), w[key], e[value], a[value], offsets, trains)
-    # The steps that read for no row all write to a spare first one.
-    return of_steps.new_zeros(1 + steps.n_rows, memory.shape[1]).index_copy(0, row - NONE, of_steps)[1:]
+    return _Scan.apply(memory.contiguous(), w[key], e[value], a[value], offsets, trains)[wanted]
 
 
 def largest_difference(device: torch.device, dtype: torch.dtype, slots: int = 20, width: int = 72) -> float:

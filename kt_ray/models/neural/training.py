@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +16,6 @@ from torch.optim.sgd import sgd
 from kt_ray.models.base import Weights, validation_score, validation_students, without_students
 from kt_ray.models.histories import Histories
 from kt_ray.models.neural.recipe import Recipe
-from kt_ray.models.neural.replay import Replayable, Replayer
 from kt_ray.models.shards import Shards
 
 _ROWS_PER_PREDICTION_BATCH = 8192
@@ -45,15 +42,16 @@ def fit(model: Recipe, shards: Shards | list[Histories], rng: np.random.Generato
         held.append(validation_students(histories, share, rng))
         validation.append(histories.select(held[-1]))
     answers = np.concatenate([part.correct for part in validation])
-    with repeatable(int(rng.integers(2**63))):
+    with torch.random.fork_rng():
+        torch.manual_seed(int(rng.integers(2**63)))
         network = model.network(validation[0].skills.size, validation[0].items.size).to(device())
-        trainer = Trainer(model, network)
+        optimizer = Optimizer(model, network)
         best: Weights = {}
         best_score, best_epoch = -np.inf, 0
         for epoch in range(model.epochs):
             for number in rng.permutation(len(shards)):
                 chunks = without_students(shard(number), held[number]).chunks(model.chunk)
-                trainer.run_epoch(chunks, epoch, rng)
+                run_epoch(model, network, optimizer, chunks, epoch, rng)
             score = validation_score(answers, np.concatenate([_probabilities(network, part) for part in validation]))
             if score > best_score or not best:
                 best_score, best_epoch = score, epoch
@@ -61,21 +59,6 @@ def fit(model: Recipe, shards: Shards | list[Histories], rng: np.random.Generato
             if epoch - best_epoch >= model.patience:
                 break
     return {**best, "best_epoch": np.array(best_epoch + 1.0), "validation_auc": np.array(best_score)}
-
-
-@contextmanager
-def repeatable(seed: int) -> Iterator[None]:
-    """A GPU adds numbers in whatever order its threads finish, unless it is told not to."""
-    must_be_told = device().type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        if must_be_told:
-            torch.use_deterministic_algorithms(True, warn_only=True)  # A user's module may have no such algorithm.
-        try:
-            yield
-        finally:
-            if must_be_told:
-                torch.use_deterministic_algorithms(False)
 
 
 class Optimizer:
@@ -91,10 +74,8 @@ class Optimizer:
         self._first, self._second = ([torch.zeros_like(p) for p in self._parameters] for _ in range(2))
         self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
 
-    def gradients(self, loss: torch.Tensor) -> list[torch.Tensor]:
-        return [g.contiguous() for g in torch.autograd.grad(loss, self._parameters, materialize_grads=True)]
-
-    def step(self, gradients: list[torch.Tensor], epoch: int) -> None:
+    def step(self, loss: torch.Tensor, epoch: int) -> None:
+        gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters, materialize_grads=True)]
         rate = self._model.learning_rate
         shared: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
         usual: dict[str, Any]
@@ -111,39 +92,23 @@ class Optimizer:
                 sgd(self._parameters, clipped, list(self._first), lr=rate, **usual, **shared)
 
 
-class Trainer:
-    def __init__(self, model: Recipe, network: nn.Module) -> None:
-        self._model, self._network, self._optimizer = model, network, Optimizer(model, network)
-        self._replayer: Callable[..., list[torch.Tensor]] | None = None
-        if isinstance(network, Replayable) and network.can_replay():
-            self._replayer = Replayer(self._gradients_of_padded)
-
-    def run_epoch(self, chunks: Histories, epoch: int, rng: np.random.Generator) -> None:
-        self._network.train()
-        order, size = rng.permutation(chunks.n_students), self._model.batch_size
-        if self._model.pads:
-            order = order[np.argsort(np.diff(chunks.offsets)[order], kind="stable")]
-        for first in rng.permutation(np.arange(0, order.size, size)):
-            self._optimizer.step(self.gradients(chunks.select(order[first : first + size])), epoch)
-
-    def gradients(self, batch: Histories) -> list[torch.Tensor]:
-        if self._replayer is None:
-            return self._gradients_of(self._network(batch), torch.from_numpy(batch.correct))
-        assert isinstance(self._network, Replayable)
-        inputs, n = self._network.padded_inputs(batch)
-        return self._replayer(np.resize(batch.correct, n), np.arange(n) < batch.n_rows, *inputs)
-
-    def _gradients_of_padded(
-        self, correct: torch.Tensor, is_real: torch.Tensor, *inputs: torch.Tensor
-    ) -> list[torch.Tensor]:
-        assert isinstance(self._network, Replayable)
-        return self._gradients_of(self._network.logits(*inputs), correct, is_real)
-
-    def _gradients_of(
-        self, logits: torch.Tensor, correct: torch.Tensor, weight: torch.Tensor | None = None
-    ) -> list[torch.Tensor]:
-        loss = binary_cross_entropy_with_logits(logits, correct.to(logits), weight, reduction="sum")
-        return self._optimizer.gradients(loss / self._model.batch_size)
+def run_epoch(
+    model: Recipe,
+    network: nn.Module,
+    optimizer: Optimizer,
+    chunks: Histories,
+    epoch: int,
+    rng: np.random.Generator,
+) -> None:
+    network.train()
+    order = rng.permutation(chunks.n_students)
+    if model.pads:
+        order = order[np.argsort(np.diff(chunks.offsets)[order], kind="stable")]
+    for first in rng.permutation(np.arange(0, order.size, model.batch_size)):
+        batch = chunks.select(order[first : first + model.batch_size])
+        logits = network(batch)
+        correct = torch.from_numpy(batch.correct).to(logits)
+        optimizer.step(binary_cross_entropy_with_logits(logits, correct, reduction="sum") / model.batch_size, epoch)
 
 
 def rows_of(table: torch.Tensor, index: NDArray[Any]) -> torch.Tensor:

@@ -53,7 +53,7 @@ def test_updates_equal_pytorchs_optimizers(optimizer):
     reference = kind(theirs.parameters(), lr=0.05, **options)
     schedule = torch.optim.lr_scheduler.StepLR(reference, 20, 0.667 if optimizer == "sgd" else 1)
     for epoch in range(25):
-        own.step(own.gradients(ours(x).square().sum()), epoch)
+        own.step(ours(x).square().sum(), epoch)
         reference.zero_grad()
         theirs(x).square().sum().backward()
         if optimizer == "sgd":
@@ -87,24 +87,6 @@ class TestTriton:
             gpu.scan = lambda *arguments: right(*arguments) * 1.01
             with pytest.raises(SetupError, match="differs from plain PyTorch"):
                 gpu.check_once(cpu, torch.float32, 4)
-            print("checked")
-        """
-        assert "checked" in command(sys.executable, "-c", script, cwd=ROOT, TRITON_INTERPRET="1").stdout
-
-    def test_a_batch_that_is_padded_for_a_cuda_graph_has_the_same_gradients(self):
-        script = """if True:
-            import numpy as np, torch
-            from kt_ray.models.check_logs import example_log
-            from kt_ray.models.neural import dkvmn_scan, dkvmn_triton, training
-            from kt_ray.models.neural.dkvmn import DKVMN
-            model = DKVMN(slots=4, value_width=16, items=True)
-            batch = example_log(np.random.default_rng(0), per_skill=False).select(np.arange(3))
-            network = model.network(batch.skills.size, batch.items.size).double()
-            assert network.padded_inputs(batch)[1] > batch.n_rows
-            plain = training.Trainer(model, network).gradients(batch)
-            dkvmn_scan._FusedScan.apply, network.can_replay = dkvmn_triton.scan, lambda: True
-            training.Replayer = lambda work: lambda *arrays: work(*(torch.tensor(one).long() for one in arrays))
-            torch.testing.assert_close(training.Trainer(model, network).gradients(batch), plain)
             print("checked")
         """
         assert "checked" in command(sys.executable, "-c", script, cwd=ROOT, TRITON_INTERPRET="1").stdout
