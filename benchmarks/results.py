@@ -32,7 +32,6 @@ def every_model(view: SystemView) -> dict[str, str]:
 
 
 def boost(view: SystemView) -> dict[str, str]:
-    rival = next(model for model in view.ranking("1") if model != "boost")
     wanted = [("system", "=", view.system), ("model", "=", "boost")]
     table = view.results.read("predictions", filters=wanted)
     others = table.filter(hash_text(table["student"], 2027) % np.uint64(10) >= 3).to_pandas()
@@ -40,8 +39,7 @@ def boost(view: SystemView) -> dict[str, str]:
     scores = (roc_auc_score(own["correct"], own["p"]) for own in (rows[rows["opportunity"] == 1], rows))
     return {
         "log": view.system,
-        "next best at 1": rival,
-        "lead of boost": str(view.lead("boost", rival, "1")),
+        "lead of boost over dkvmn at 1": str(view.lead("boost", "dkvmn", "1")),
         "the other 70%: at 1 / all": " / ".join(f"{score:.3f}" for score in scores),
     }
 
