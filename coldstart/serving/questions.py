@@ -1,6 +1,6 @@
-"""Reading one student's history and candidate questions, in about a millisecond.
+"""Reading one student's history and candidate questions, in a few milliseconds.
 
-The whole prepare stage takes thirty times as long. Most histories need none of its rules for rows: they have nothing to
+The whole prepare stage takes ten times as long. Most histories need none of its rules for rows: they have nothing to
 drop, merge or doubt. Those are only sorted here, and any other goes through the stage.
 """
 

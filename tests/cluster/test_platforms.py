@@ -43,7 +43,7 @@ def test_python_needs_no_more_than_the_advised_overhead(tmp_path):
             models = "bkt,pfa,skill-mean"
             run = coldstart.run(sys.argv[1] + "/log", sys.argv[1] + "/run", models=models, groups="school")
             for process in psutil.Process().children(recursive=True):
-                if "kt_spark.engine.daemon" in process.cmdline()[-3:]:
+                if "kt_spark.engine.daemon" in process.as_dict(["cmdline"], ad_value=[])["cmdline"][-3:]:
                     print(open(f"/proc/{process.pid}/status").read())
     """
     said = command(sys.executable, "-c", script, tmp_path).stdout
