@@ -2,7 +2,7 @@
 
     coldstart run LOG --out RUN --models pykt_models:AKT,pykt_models:SAKT,boost
 
-The defaults are narrower than pyKT's, so that five folds take minutes on a CPU.
+The defaults are narrower than pyKT's, so that a fold takes minutes on a CPU.
 """
 
 from dataclasses import dataclass
