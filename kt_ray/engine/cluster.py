@@ -71,11 +71,13 @@ def start_embedded(settings: Ray, scratch: Path) -> None:
     unwanted: dict[str, Any] = dict.fromkeys(
         ("start_api_server", "start_monitor", "start_log_monitor"), lambda *_, **__: None
     )
+    # With ray[default] installed, each node's agent would spend a second on loading what only the dashboard uses.
+    without_extras = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError)
     # Workers then find whatever the caller can, such as a model in the folder of their script.
     own_path = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     try:
-        with mock.patch.multiple(Node, **unwanted):
+        with mock.patch.multiple(Node, **unwanted), without_extras:
             ray.init(
                 address="local",
                 num_cpus=settings.cpus or machine.cores(),
