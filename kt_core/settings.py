@@ -294,6 +294,9 @@ class Settings(Reading):
     max_training_responses: Positive | Literal["all"] = 2_000_000
     evaluation: Evaluation = Evaluation()
     compare: Annotated[Names, AfterValidator(_two_or_none)] = []
+    figure_formats: Annotated[
+        list[Literal["svg", "png", "pdf"]], BeforeValidator(_split_commas), AfterValidator(_distinct)
+    ] = ["svg"]
     max_systems_drawn: Positive = 10
 
     since: str | None = None

@@ -41,7 +41,7 @@ def spark():
         yield SparkEngine(SparkContext.getOrCreate())
 
 
-def blank_drawing(specs):
+def blank_drawing(specs, formats):
     return nullcontext(lambda: {f"{name}.svg": b"<svg/>" for name in specs})
 
 

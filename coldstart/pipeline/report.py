@@ -27,7 +27,16 @@ from kt_core.storage import paths
 from kt_core.storage.location import table_of
 from kt_spark.prepare.evidence.account import BAD_ROW, BLANK_ROW
 
-_SETTINGS_THAT_MATTER = {"gates", "checks", "fail_on_inconclusive", "max_age", "models", "compare", "max_systems_drawn"}
+_SETTINGS_THAT_MATTER = {
+    "gates",
+    "checks",
+    "fail_on_inconclusive",
+    "max_age",
+    "models",
+    "compare",
+    "figure_formats",
+    "max_systems_drawn",
+}
 
 
 def baseline_of(run: OpenRun) -> RunTables | None:
@@ -84,7 +93,8 @@ def _publish(run: OpenRun, stage: Stage, results: RunTables, verdicts: dict[str,
     as_json = json.dumps(verdicts, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
     stage.files.append(write(paths.GATES, as_json.encode()))
     stage.files.append(write(paths.PROMETHEUS, prometheus(verdicts, results)))
-    stage.files += [write(path, content) for path, content in report_files(results, baseline_of(run)).items()]
+    files = report_files(results, baseline_of(run), run.settings.figure_formats)
+    stage.files += [write(path, content) for path, content in files.items()]
     run.manifest.finished = True
 
 

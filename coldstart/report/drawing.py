@@ -4,8 +4,9 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -13,7 +14,11 @@ import vl_convert
 
 from kt_core.machine import cores
 
-_PNG_SCALE = 2
+_FROM_SVG: dict[str, Callable[[str], bytes]] = {
+    "svg": str.encode,
+    "png": partial(vl_convert.svg_to_png, scale=2),
+    "pdf": vl_convert.svg_to_pdf,
+}
 _CHARTS_PER_PROCESS = 5  # Starting a process costs as much as drawing three.
 
 
@@ -22,13 +27,13 @@ def to_svg(spec: dict[str, Any]) -> str:
 
 
 @contextmanager
-def drawing(specs: dict[str, Any]) -> Iterator[Callable[[], dict[str, bytes]]]:
+def drawing(specs: dict[str, Any], formats: Sequence[str]) -> Iterator[Callable[[], dict[str, bytes]]]:
     """Starts drawing these charts. Gives a function that waits for their files, by name.
 
     However the block ends, no process is left. (`multiprocessing` would run the caller's script again.)
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    command = [sys.executable, "-P", "-m", __name__]
+    command = [sys.executable, "-P", "-m", __name__, *formats]
     charts = list(specs.items())
     processes: list[subprocess.Popen[bytes]] = []
     n_processes = min(cores(), -(-len(charts) // _CHARTS_PER_PROCESS))
@@ -53,15 +58,13 @@ def drawing(specs: dict[str, Any]) -> Iterator[Callable[[], dict[str, bytes]]]:
         yield finished_files
 
 
-def _draw(specs: dict[str, Any]) -> dict[str, bytes]:
-    files = {}
+def _draw(specs: dict[str, Any], formats: Sequence[str]) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
     for name, spec in specs.items():
         svg = to_svg(spec)
-        files[f"{name}.svg"] = svg.encode()
-        files[f"{name}.png"] = vl_convert.svg_to_png(svg, scale=_PNG_SCALE)
-        files[f"{name}.pdf"] = vl_convert.svg_to_pdf(svg)
+        files |= {f"{name}.{ending}": _FROM_SVG[ending](svg) for ending in formats}
     return files
 
 
 if __name__ == "__main__":
-    pickle.dump(_draw(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+    pickle.dump(_draw(pickle.load(sys.stdin.buffer), sys.argv[1:]), sys.stdout.buffer)

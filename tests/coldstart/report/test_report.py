@@ -37,6 +37,7 @@ def awkward(spark, log, tmp_path_factory):
         groups=["school", "only child"],
         repeats=2,
         training_students=[20],
+        figure_formats="svg,png,pdf",
     )
 
 
@@ -214,7 +215,8 @@ def test_no_file_for_people_holds_a_student_id(awkward):
     assert set(awkward.table("groups")["column"]) == {"school"}
 
 
-def test_exports(awkward):
+def test_exports(awkward, finished):
+    assert {path.suffix for path in Path(f"{finished.folder}/figures").iterdir()} == {".svg"}
     root = Path(str(awkward.folder))
     assert "'=1+1" in pd.read_csv(root / "tables/table2_auc.csv")["skill"].tolist()
     latex, markdown = ((root / f"tables/table1_students.{kind}").read_text() for kind in ("tex", "md"))
