@@ -13,5 +13,6 @@ pfa:
 dkvmn:
   optimizer: sgd          # Momentum 0.9, a clipped gradient, and a rate that falls every 20 epochs.
   learning_rate: 0.05
+  batch_size: 32
   epochs: 100
   patience: 100           # Every epoch is run, and the best on validation students is kept.

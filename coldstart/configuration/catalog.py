@@ -23,7 +23,7 @@ BUILT_IN: dict[str, tuple[str, dict[str, Any]]] = {
     "das3h": ("kt_ray.models.logistic.das3h:DAS3H", {}),
     "bkt-forget": ("kt_ray.models.bkt.model:BKT", {"forget": (0.0, 0.5)}),
     "dkvmn-items": ("kt_ray.models.neural.dkvmn:DKVMN", {"items": True}),
-    "dkvmn-apart": ("kt_ray.models.neural.dkvmn:DKVMN", {"skills_apart": True, "batch_size": 256}),
+    "dkvmn-apart": ("kt_ray.models.neural.dkvmn:DKVMN", {"skills_apart": True}),
     "lr-own": ("kt_ray.models.logistic.best_lr:BestLR", {"other_skills": False, "items": False}),
     "lr-skills": ("kt_ray.models.logistic.best_lr:BestLR", {"items": False}),
     "lr-item": ("kt_ray.models.logistic.best_lr:BestLR", {"other_skills": False}),

@@ -7,6 +7,7 @@ was predicted.
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -70,9 +71,18 @@ def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) ->
 
 
 def _refuse_other_settings(run: OpenRun, requests: dict[str, ModelRequest]) -> None:
-    for name, request in requests.items():
-        if name in run.manifest.fits and (changed := differences(run.manifest.fits[name].settings, request.settings)):
+    for name in sorted(requests.keys() & run.manifest.fits.keys()):
+        stored, asked = run.manifest.fits[name].settings, requests[name].settings
+        if changed := differences(stored, _without_newer_settings(asked, stored)):
             raise run.refuse_to_replace(f"fits of {name}", changed)
+
+
+def _without_newer_settings(asked: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """A model's settings that a stored fit does not name came with newer code, which makes the fit again anyway."""
+    if "candidates" not in asked or len(asked["candidates"]) != len(stored.get("candidates", [])):
+        return asked
+    pairs = zip(asked["candidates"], stored["candidates"], strict=True)
+    return asked | {"candidates": [{key: now.get(key) for key in before} for now, before in pairs]}
 
 
 def _fit_id(run: OpenRun, name: str, request: ModelRequest) -> str:

@@ -26,9 +26,9 @@ class Boost(Model):
 
     predicts_new_skills: ClassVar[bool] = True
 
-    trees: int = 300
-    learning_rate: float = 0.08
-    leaves: int = 40
+    trees: int = 150
+    learning_rate: float = 0.11
+    leaves: int = 64
     min_rows_in_leaf: int = 300
     feature_share: float = 0.25
     ridge: float = 30.0
@@ -64,7 +64,7 @@ class Boost(Model):
             "verbose": -1,
         }
         rows = lightgbm.Dataset(features, answers, init_score=features[:, 0], categorical_feature=categories)
-        trees = lightgbm.train(options, rows, min(self.trees, 10 + int(np.sqrt(train.n_rows) / 2)))
+        trees = lightgbm.train(options, rows, min(self.trees, 10 + int(np.sqrt(train.n_rows) / 4)))
         elo = {_ELO + name: value for name, value in Elo().fit(train, rng).items()}
         share = min(1.0, _FEW_STUDENTS / train.n_students) ** _POWER
         learned = {"trees": np.frombuffer(trees.model_to_string().encode(), np.uint8), "share_of_elo": np.array(share)}

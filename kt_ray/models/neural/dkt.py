@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 class DKT(NeuralModel):
     pads: ClassVar[bool] = True
     skill_tables: ClassVar[tuple[str, ...]] = ("answers", "readouts", "ease")
+    skill_rate_factor: ClassVar[float] = 3
 
+    learning_rate: float = 0.01
+    min_gain: float = 0.001
+    batch_size: int | None = 32  # A step of the LSTM costs much the same for few chunks as for many.
     width: int = 64
     dropout: float = 0.4
 

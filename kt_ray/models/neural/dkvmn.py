@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class DKVMN(NeuralModel):
     skill_tables: ClassVar[tuple[str, ...]] = ("skill_keys", "answer_values")
+    skill_rate_factor: ClassVar[float] = 5
 
     slots: int = 20
     key_width: int = 50

@@ -26,20 +26,32 @@ class Recipe(Model):
     # The network's parameters that have rows for each skill. A new skill gets the mean of the others' rows.
     skill_tables: ClassVar[tuple[str, ...]] = ()
     predicts_in_double: ClassVar[bool] = True
+    # A skill's rows get a gradient from few of a batch's responses, so `adamw` gives them this many times the rate.
+    skill_rate_factor: ClassVar[float] = 1
+    rows_per_batch: ClassVar[int] = 2048
 
-    # `sgd` is the recipe of the DKVMN paper: momentum, a clipped gradient and a decaying rate.
-    optimizer: Literal["adam", "sgd"] = "adam"
+    # `adamw` has weight decay, a warm-up and averaged weights. `sgd` is the recipe of the DKVMN paper: momentum, a
+    # clipped gradient and a decaying rate.
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     learning_rate: float = 0.005
     epochs: int = 100
-    patience: int = 3  # Epochs without a better validation AUC before training stops.
-    batch_size: int = 32
+    patience: int = 2  # Training stops after this many epochs in which the validation AUC has not risen by `min_gain`.
+    min_gain: float = 0.0005
+    batch_size: int | None = None  # In chunks. By default, as many as hold `rows_per_batch` on average.
     chunk: int = 200  # Training cuts histories to this length. Prediction uses them whole.
     validation_share: float = 0.1
 
     def __post_init__(self) -> None:
-        require_positive(self, "learning_rate", "epochs", "patience", "batch_size", "chunk")
+        require_positive(self, "learning_rate", "epochs", "patience", "chunk")
+        if self.batch_size is not None:
+            require_positive(self, "batch_size")
+        if not 0 <= self.min_gain < 1:
+            raise ValueError("min_gain must be at least 0 and below 1")
         if not 0 < self.validation_share < 1:
             raise ValueError("validation_share must lie between 0 and 1")
+
+    def chunks_per_batch(self, chunks: Histories) -> int:
+        return self.batch_size or max(1, round(self.rows_per_batch * chunks.n_students / max(chunks.n_rows, 1)))
 
     def as_seen(self, data: Histories) -> tuple[Histories, NDArray[np.int64]]:
         """The histories as the network is to see them, and where their rows came from."""

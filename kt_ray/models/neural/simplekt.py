@@ -15,10 +15,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class SimpleKT(NeuralModel):
     skill_tables: ClassVar[tuple[str, ...]] = ("skills", "variations")
+    rows_per_batch: ClassVar[int] = 1024
 
-    learning_rate: float = 0.003
-    batch_size: int = 16
-    patience: int = 2
+    learning_rate: float = 0.004
     width: int = 48
     heads: int = 4
     window: int = 96  # How many earlier rows each prediction attends to.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from kt_ray.models.neural.base import NeuralModel
 
@@ -21,6 +21,12 @@ class TorchModel(NeuralModel):
 
     pads: ClassVar[bool] = True
     predicts_in_double: ClassVar[bool] = False  # A module may make tensors of its own in single precision.
+
+    # Plain Adam, which published settings of a network usually assume.
+    optimizer: Literal["adamw", "adam", "sgd"] = "adam"
+    patience: int = 3
+    min_gain: float = 0.0
+    batch_size: int | None = 32
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,18 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from kt_ray.models.base import Weights, validation_score, validation_students, without_students
 from kt_ray.models.histories import Histories
+from kt_ray.models.neural.optimizer import Optimizer
 from kt_ray.models.neural.recipe import Recipe
 from kt_ray.models.shards import Shards
 
 _ROWS_PER_PREDICTION_BATCH = 8192
 _SHARDS_OF_VALIDATION = 4
-# The DKVMN paper's recipe.
-_MOMENTUM, _GRADIENT_NORM, _DECAY, _EPOCHS_PER_DECAY = 0.9, 1.5625, 0.667, 20
 
 
 def device() -> torch.device:
@@ -48,48 +45,21 @@ def fit(model: Recipe, shards: Shards | list[Histories], rng: np.random.Generato
         optimizer = Optimizer(model, network)
         best: Weights = {}
         best_score, best_epoch = -np.inf, 0
+        score_to_beat, epoch_of_last_gain = -np.inf, 0
         for epoch in range(model.epochs):
             for number in rng.permutation(len(shards)):
                 chunks = without_students(shard(number), held[number]).chunks(model.chunk)
                 run_epoch(model, network, optimizer, chunks, epoch, rng)
-            score = validation_score(answers, np.concatenate([_probabilities(network, part) for part in validation]))
+            p = np.concatenate([_probabilities(optimizer.result, part) for part in validation])
+            score = validation_score(answers, p)
             if score > best_score or not best:
                 best_score, best_epoch = score, epoch
-                best = {name: value.cpu().numpy().copy() for name, value in network.state_dict().items()}
-            if epoch - best_epoch >= model.patience:
+                best = {name: value.cpu().numpy().copy() for name, value in optimizer.result.state_dict().items()}
+            if score > score_to_beat:
+                score_to_beat, epoch_of_last_gain = score + model.min_gain, epoch
+            if epoch - epoch_of_last_gain >= model.patience:
                 break
     return {**best, "best_epoch": np.array(best_epoch + 1.0), "validation_auc": np.array(best_score)}
-
-
-class Optimizer:
-    """PyTorch's own update rules, called as functions.
-
-    The first `torch.optim.Adam` of a process loads PyTorch's compiler, which takes 1.4 s. That is half of a whole fit
-    on a small log, and on a GPU every fit has a process of its own.
-    """
-
-    def __init__(self, model: Recipe, network: nn.Module) -> None:
-        self._model = model
-        self._parameters: list[torch.Tensor] = [p for p in network.parameters() if p.requires_grad]
-        self._first, self._second = ([torch.zeros_like(p) for p in self._parameters] for _ in range(2))
-        self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
-
-    def step(self, loss: torch.Tensor, epoch: int) -> None:
-        gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters, materialize_grads=True)]
-        rate = self._model.learning_rate
-        shared: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
-        usual: dict[str, Any]
-        with torch.no_grad():
-            if self._model.optimizer == "adam":
-                moments = {"exp_avgs": self._first, "exp_avg_sqs": self._second, "max_exp_avg_sqs": []}
-                usual = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, **moments}
-                adam(self._parameters, gradients, state_steps=self._steps, fused=True, lr=rate, **usual, **shared)
-            else:
-                norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
-                clipped = [gradient * (_GRADIENT_NORM / norm).clamp(max=1) for gradient in gradients]
-                rate *= _DECAY ** (epoch // _EPOCHS_PER_DECAY)
-                usual = {"momentum": _MOMENTUM, "dampening": 0.0, "nesterov": False}
-                sgd(self._parameters, clipped, list(self._first), lr=rate, **usual, **shared)
 
 
 def run_epoch(
@@ -101,14 +71,14 @@ def run_epoch(
     rng: np.random.Generator,
 ) -> None:
     network.train()
-    order = rng.permutation(chunks.n_students)
+    order, batch_size = rng.permutation(chunks.n_students), model.chunks_per_batch(chunks)
     if model.pads:
         order = order[np.argsort(np.diff(chunks.offsets)[order], kind="stable")]
-    for first in rng.permutation(np.arange(0, order.size, model.batch_size)):
-        batch = chunks.select(order[first : first + model.batch_size])
+    for first in rng.permutation(np.arange(0, order.size, batch_size)):
+        batch = chunks.select(order[first : first + batch_size])
         logits = network(batch)
         correct = torch.from_numpy(batch.correct).to(logits)
-        optimizer.step(binary_cross_entropy_with_logits(logits, correct, reduction="sum") / model.batch_size, epoch)
+        optimizer.step(binary_cross_entropy_with_logits(logits, correct, reduction="sum") / batch_size, epoch)
 
 
 def rows_of(table: torch.Tensor, index: NDArray[Any]) -> torch.Tensor:

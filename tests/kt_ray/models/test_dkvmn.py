@@ -1,9 +1,11 @@
 import itertools
 import sys
+from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 from kt_ray.models.check_logs import example_log
 from kt_ray.models.neural import dkvmn_scan, dkvmn_steps, training
@@ -61,6 +63,36 @@ def test_updates_equal_pytorchs_optimizers(optimizer):
         reference.step()
         schedule.step()
     torch.testing.assert_close(ours.weight, theirs.weight, atol=1e-4, rtol=1e-3)
+
+
+def test_adamw_equals_pytorchs_with_a_warm_up_and_keeps_a_running_mean():
+    model, batch = DKVMN(slots=4, value_width=8), one_skill([[0, 1, 1], [1, 0]])
+    ours = model.network(1, 0).double()
+    theirs, own = deepcopy(ours), training.Optimizer(model, ours)
+    tables = [theirs.skill_keys, theirs.answer_values]
+    others = [p for p in theirs.parameters() if all(p is not table for table in tables)]
+    groups = [{"params": tables, "lr": 0.025, "weight_decay": 0.02}, {"params": others}]
+    reference = torch.optim.AdamW(groups, lr=0.005, weight_decay=0.1)
+    warm_up = torch.optim.lr_scheduler.LinearLR(reference, 0.1, total_iters=9)
+    mean = AveragedModel(theirs, avg_fn=lambda old, new, n: old + (new - old) * max(1 / 30, 8 / (int(n) + 8)))
+    for _ in range(260):
+        own.step((ours(batch) - 3).square().sum(), 0)
+        reference.zero_grad()
+        (theirs(batch) - 3).square().sum().backward()
+        reference.step()
+        warm_up.step()
+        mean.update_parameters(theirs)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(own.result.state_dict(), mean.module.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("min_gain", "n_epochs", "best_epoch"), [(0, 7, 5), (0.0005, 6, 5), (0.2, 3, 3)])
+def test_training_stops_when_gains_are_small_and_keeps_the_best_epoch(monkeypatch, min_gain, n_epochs, best_epoch):
+    scores = [0.6, 0.7, 0.7003, 0.7006, 0.7007, 0.69, 0.69, 0.9]
+    left = iter(scores)
+    monkeypatch.setattr(training, "validation_score", lambda *_: next(left))
+    weights = DKVMN(min_gain=min_gain).fit(one_skill([[0, 1]] * 10), np.random.default_rng(0))
+    assert (len(scores) - len(list(left)), weights["best_epoch"]) == (n_epochs, best_epoch)
 
 
 def test_prediction_uses_the_whole_history():
