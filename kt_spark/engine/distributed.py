@@ -18,10 +18,6 @@ MAX_TASKS = 1 << 15
 class Distributed[Item](ABC):
     """Items that are shared among tasks. Nothing need be computed until something is collected."""
 
-    @property
-    @abstractmethod
-    def n_tasks(self) -> int: ...
-
     @abstractmethod
     def map_tasks[Made](self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
         """`use` is given each task's number and items."""

@@ -21,10 +21,6 @@ class _Listed[Item](Distributed[Item]):
     def __init__(self, tasks: list[list[Any]]) -> None:
         self._tasks = tasks
 
-    @property
-    def n_tasks(self) -> int:
-        return len(self._tasks)
-
     def map_tasks[Made](self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
         return _Listed([list(use(number, items)) for number, items in enumerate(self._tasks)])
 

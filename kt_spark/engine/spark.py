@@ -62,10 +62,6 @@ class InSpark[Item](Distributed[Item]):
         self._rdd, self._parkings = rdd, tuple(parkings)
         self._on_release: list[Callable[[], object]] = []
 
-    @property
-    def n_tasks(self) -> int:
-        return self._rdd.getNumPartitions()
-
     def map_tasks[Made](self, use: Callable[[int, Iterable[Item]], Iterable[Made]]) -> Distributed[Made]:
         return InSpark(self._rdd.mapPartitionsWithIndex(use), self._parkings)
 

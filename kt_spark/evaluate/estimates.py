@@ -30,7 +30,6 @@ Array = NDArray[Any]
 class Estimates:
     """Arrays with a row for each stratum, at unit * n_ranges + range, and after those one for each derived estimate."""
 
-    n_strata: int
     value: Array  # (row, model, metric); NaN where undefined.
     products: Array  # (slot, pair of models, metric): the sum over students of the product of influences.
     slot: Array
@@ -111,17 +110,16 @@ def conclude(
 
     few_in_derived = (has_sign & (answers_by_sign.min(axis=2, initial=np.inf) < MIN_EACH_ANSWER)).any(axis=1)
     return Estimates(
-        n_strata,
-        value,
-        products,
-        slot,
-        responses.astype(np.int64),
-        students,
-        independent - 1.0,
-        are_few(students, MIN_STUDENTS),
-        are_few(sizes[CLUSTERS], MIN_CLUSTERS),
-        np.concatenate([answers.min(axis=1) < MIN_EACH_ANSWER, few_in_derived]),
-        _rests_on_small_strata(value, students, answers, members),
+        value=value,
+        products=products,
+        slot=slot,
+        responses=responses.astype(np.int64),
+        students=students,
+        degrees=independent - 1.0,
+        few_students=are_few(students, MIN_STUDENTS),
+        few_clusters=are_few(sizes[CLUSTERS], MIN_CLUSTERS),
+        few_of_one_answer=np.concatenate([answers.min(axis=1) < MIN_EACH_ANSWER, few_in_derived]),
+        rests_on_small_strata=_rests_on_small_strata(value, students, answers, members),
     )
 
 
