@@ -14,7 +14,6 @@ from kt_core.settings import GivenPredictions, Reading
 from kt_spark.arrays import columns_of, numbers, plain
 from kt_spark.engine.distributed import Distributed, Engine
 from kt_spark.logs.files.snapshot import Snapshot
-from kt_spark.logs.formats.layout import FILE_NAME, ROW_NUMBER
 from kt_spark.logs.recognise import has_column, open_source, open_table
 from kt_spark.logs.values.ids import canonical_ids
 from kt_spark.prepare.examine import examine
@@ -70,7 +69,7 @@ def _by_the_logs_columns(engine: Engine, system: str, reading: Reading, study: S
         source = open_source(reading, study, None, lambda: None)
     except InputError as error:
         raise InputError(f"{reading.logs[0]} has no response_id, so it needs the log's own columns. {error}") from None
-    if {FILE_NAME, ROW_NUMBER} & {*source.reader.layout.columns.values()}:
+    if source.reader.layout.uses_file_name_or_row_number:
         raise InputError(f"{reading.logs[0]} needs a response_id, since the log's rows are known by their places.")
     keys = ["response_id", "system", "skill"]
 

@@ -52,6 +52,10 @@ class Study:
         return replace(self, features=features.columns(), categories=categories, trusted=trusted)
 
     @property
+    def has_window(self) -> bool:
+        return self.since is not None or self.until is not None
+
+    @property
     def text_roles(self) -> dict[str, str]:
         """Role -> name in `responses`, for extra columns of text. Roles are numbered: a name may be any text."""
         of_groups = {f"group:{i}": name for i, name in enumerate(self.groups)}

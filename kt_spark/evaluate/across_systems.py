@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from kt_core.schemas import RESULT_TABLES
+from kt_spark.evaluate.claims import involves
 
 _SUBJECT = ["model", "baseline", "scope", "metric"]
 
@@ -29,7 +30,7 @@ def across_systems(lead_changes: pd.DataFrame, with_unknown_folds: Sequence[str]
     ]
     table = pd.DataFrame(rows, columns=RESULT_TABLES["across_systems"].names)
     # As for one system, a claim about predictions on unknown folds has to hold in the pooled AUC too.
-    is_involved = table["model"].isin(with_unknown_folds) | table["baseline"].isin(with_unknown_folds)
+    is_involved = involves(table, with_unknown_folds)
     of_both = table[is_involved & table["metric"].isin(["auc", "auc_within_fold"])].groupby(_SUBJECT[:-1])
     for end, outer in {"low": "min", "high": "max", "next_low": "min", "next_high": "max"}.items():
         table.loc[is_involved & (table["metric"] == "auc_within_fold"), end] = of_both[end].transform(outer)

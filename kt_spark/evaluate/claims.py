@@ -48,13 +48,18 @@ def tested_gaps(gaps: pd.DataFrame) -> pd.DataFrame:
     return with_holm(with_p_values(gaps), ["system", "model", "metric", "opportunities"])
 
 
+def involves(pairs: pd.DataFrame, models: Sequence[str]) -> pd.Series:
+    """Whether each row has one of these as its model or as its baseline."""
+    return pairs["model"].isin(models) | pairs["baseline"].isin(models)
+
+
 def held_to_pooled_auc(differences: pd.DataFrame, with_unknown_folds: Sequence[str]) -> pd.DataFrame:
     """Widens these models' intervals in `auc_within_fold`, so that a claim about them has to hold pooled too.
 
     Scoring within folds hides the differences between one model's five fits. That helps only the models whose folds
     those are: BKT on other folds would lose to itself.
     """
-    involved = differences["model"].isin(with_unknown_folds) | differences["baseline"].isin(with_unknown_folds)
+    involved = involves(differences, with_unknown_folds)
     if not involved.any():
         return differences
     # Every estimate has a row for each metric, so these two are in the same order.

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from kt_core.grouping import group_ids, is_first
-from kt_core.keys import pair_key
+from kt_core.keys import pair_key, pair_of
 from kt_spark.evaluate.intervals import MIN_CLUSTERS, wilson
 from kt_spark.evaluate.line_up import LinedUp
 
@@ -39,7 +39,7 @@ def sums_by_cell(rows: LinedUp, is_clustered: bool) -> pd.DataFrame:
 
 
 def curve_tables(sums: pd.DataFrame, units: pd.DataFrame, models: Sequence[str]) -> dict[str, pd.DataFrame]:
-    skill, opportunity = np.divmod(sums.index.to_numpy(), 1 << 32)
+    skill, opportunity = pair_of(sums.index.to_numpy())
     cells = units.loc[skill, ["system", "name"]].rename(columns={"name": "skill"}).reset_index(drop=True)
     sums = sums.reset_index(drop=True)
     cells = cells.assign(opportunity=opportunity, students=sums["students"])

@@ -66,6 +66,11 @@ def _derived_and_sign(members: pd.DataFrame) -> tuple[Array, Array]:
     return members["derived"].to_numpy(np.int64), (members["sign"] < 0).to_numpy(np.int64)
 
 
+def _strata_in_mean(members: pd.DataFrame) -> pd.Series:
+    """For each member, how many strata its estimate has with that sign."""
+    return members.groupby(["derived", "sign"])["stratum"].transform("size")
+
+
 def _is_defined(value: Array, members: pd.DataFrame) -> Array:
     """(member, metric). Whether a metric is defined depends on the answers alone, so any model shows it."""
     own, partner = (value[members[name].to_numpy(np.int64), 0] for name in ("stratum", "partner"))
@@ -98,7 +103,7 @@ def conclude(
         # Schools differ so much in size that they count as fewer: as Kish's effective number.
         students, independent = sizes[STUDENTS].astype(np.int64), responses**2 / np.maximum(sizes[SQUARES], 1)
         # The variance of a gap comes mostly from its smaller side, so that side decides.
-        is_single = members.groupby(["derived", "sign"])["stratum"].transform("size").to_numpy() == 1
+        is_single = _strata_in_mean(members).to_numpy() == 1
         np.minimum.at(
             independent, n_strata + members["derived"].to_numpy(np.int64)[is_single], independent[stratum[is_single]]
         )
@@ -129,7 +134,7 @@ def _rests_on_small_strata(value: Array, students: Array, answers: Array, member
     A skill with three students weighs as much in a mean over skills as any other, and its influences miss much of
     its variance. A stratum's variance is taken to be as one over its size, which for AUC is that of its rarer answer.
     """
-    members = members[members.groupby(["derived", "sign"])["stratum"].transform("size") > 1]
+    members = members[_strata_in_mean(members) > 1]
     stratum = members["stratum"].to_numpy(np.int64)
     size = np.repeat(students[stratum, None], N_METRICS, axis=1).astype(np.float64)
     for auc in (AUC, AUC_WITHIN_FOLD):

@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from kt_core.errors import ColdstartError
+from kt_core.manifest import count_rows
 from kt_spark.engine.distributed import Engine
 from kt_spark.engine.exchange import BYTES_PER_COLLECTION, Exchange, Parcel, join_records, totals
 from kt_spark.evaluate import rank
@@ -44,7 +45,7 @@ class Estimator:
     def __init__(
         self, engine: Engine, sides: Sequence[Predictions], plan: EvaluationPlan, bucket_rows: int | None = None
     ) -> None:
-        n_rows = sum(file.rows or 0 for side in sides for file in side.files)
+        n_rows = sum(count_rows(side.files) for side in sides)
         bucket_rows = bucket_rows or int(np.clip(n_rows / _BUCKETS_PER_KIND, _FEWEST_BUCKET_ROWS, _MOST_BUCKET_ROWS))
         files = files_of(engine, sides)
         self.survey = survey(files, plan, SAMPLES_PER_BUCKET / bucket_rows)

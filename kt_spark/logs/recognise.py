@@ -47,7 +47,7 @@ def open_source(
     named = reading.columns.model_dump(exclude_none=True) | study.extra_columns()
     has_skills_table = SKILLS_TABLE in reading.side_tables
     search = ColumnSearch(named, reading.format, reading.skill_model, has_skills_table, study.guesses_item)
-    if any(log.startswith(_CATALOG) for log in reading.logs):
+    if _is_in_catalog(reading):
         start_spark()
         return _catalog_source(reading, study, search)
     listing = list_files(reading.logs, run_folder)
@@ -83,10 +83,14 @@ def open_source(
     return Source(reader, log_files, None, description, rough_rows, snapshot, container.row_word, in_window, late_rows)
 
 
+def _is_in_catalog(reading: Reading) -> bool:
+    return any(log.startswith(_CATALOG) for log in reading.logs)
+
+
 def _by_window(files: list[LogFile], reader: Reader, study: Study) -> ByWindow:
     """An event of xAPI or Caliper may amend an earlier one, so all their files are read."""
     layout = reader.layout
-    if (study.since, study.until) == (None, None) or "timestamp" not in layout.columns or layout.format.references:
+    if not study.has_window or "timestamp" not in layout.columns or layout.format.references:
         return ByWindow(files, files, [])
     has_order = "order" in layout.columns
     return by_window(files, layout.columns["timestamp"], reader.decoder.clock, study.since, study.until, has_order)
@@ -94,7 +98,7 @@ def _by_window(files: list[LogFile], reader: Reader, study: Study) -> ByWindow:
 
 def columns_among(reading: Reading, names: Collection[str], in_newest_file: bool = False) -> set[str]:
     """Those of these columns that some file of the log has. A table of the catalog is taken to have them all."""
-    if any(log.startswith(_CATALOG) for log in reading.logs):
+    if _is_in_catalog(reading):
         return set(names)
     search = ColumnSearch(reading.columns.model_dump(exclude_none=True) | {name: name for name in names})
     files = unpacked(list_files(reading.logs), search.count_known, reading.sheets).files
@@ -246,7 +250,7 @@ def _catalog_source(reading: Reading, study: Study, search: ColumnSearch) -> Sou
     (log,) = reading.logs
     table = CatalogTable.open(log)
     layout = match(log, table.header, (), search)
-    if {FILE_NAME, ROW_NUMBER} & {*layout.columns.values()}:
+    if layout.uses_file_name_or_row_number:
         raise InputError(f"{log} has no files or row numbers. Use columns of its own for the student and order.")
     table = table.by_role({role: places_of(name, table.header)[0] for role, name in layout.columns.items()})
     rows, digest = table.count_and_digest()

@@ -98,9 +98,13 @@ class Sampler:
             folds[queued] |= (place <= self.last_place[students.system[queued], fold]).astype(np.int64) << fold
         return folds[students.of_row]
 
+    def student_draws(self, responses: pa.Table) -> Hashes:
+        """A random number for each row's student, which has nothing to do with their fold."""
+        return hash_text(responses["student"], self.seed + _NOT_A_FOLD_SEED)
+
     def size_draws(self, responses: pa.Table) -> Iterator[Hashes]:
         """For each fold, a random number for each row's student."""
-        drawn = hash_text(responses["student"], self.seed + _NOT_A_FOLD_SEED)
+        drawn = self.student_draws(responses)
         return (combine(drawn, np.full(1, fold)) for fold in range(self.n_folds))
 
     def system_of(self, responses: pa.Table) -> Index:
@@ -139,7 +143,7 @@ class _Students:
 
     @classmethod
     def of(cls, responses: pa.Table, sampler: Sampler) -> _Students:
-        system, drawn = sampler.system_of(responses), hash_text(responses["student"], sampler.seed + _NOT_A_FOLD_SEED)
+        system, drawn = sampler.system_of(responses), sampler.student_draws(responses)
         student = group_ids(system, drawn)
         first = is_first(student)
         starts_skill = (np.asarray(responses["opportunity"]) == 1) & is_trainable(responses, sampler.trains_before)

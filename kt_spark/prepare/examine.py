@@ -140,7 +140,7 @@ class _Pass(NamedTuple):
 def examine(engine: Engine, system: str, source: Source, study: Study) -> Examined:
     reading = source.reader.reading
     has_times = "timestamp" in source.reader.layout.columns or "answers" in source.reader.side_tables
-    if (study.since, study.until) != (None, None) and not has_times:
+    if study.has_window and not has_times:
         needs = "--since and --until need" if study.trains_before is None else "A split by time needs"
         raise InputError(f"{needs} times, and {reading.logs[0]} has none. Set columns.timestamp.")
     if study.cluster_column and "fold" in source.reader.layout.columns:

@@ -17,7 +17,7 @@ from kt_spark.logs.source import Reader
 from kt_spark.prepare.check_rows import count_bad
 from kt_spark.prepare.evidence.tally import Tally, by_system
 from kt_spark.prepare.order_rows import NO_TIME, Ordered
-from kt_spark.prepare.rows import Rows
+from kt_spark.prepare.rows import Rows, skills_as_text
 
 MAX_SKILLS_ON_RESPONSE = 100
 _QUARTER_HOUR = 900_000_000  # In every zone, midnight is a whole number of these.
@@ -76,7 +76,7 @@ def merge(ordered: Ordered, reader: Reader, logged_roles: list[str], tally: Tall
     n_skills = np.bincount(response[entry_row])
     faults = _faults(rows, response, n_skills, adds_skill, reader)
     if not reader.has_row_order:
-        alike = ~run_starts(tie_group, codes(_as_text(rows.skills))) & has_no_key
+        alike = ~run_starts(tie_group, codes(skills_as_text(rows.skills))) & has_no_key
         faults["responses tie on time and skill, and a table's rows have no order. Add an order column."] = alike
     problems = [where(found, message) for message, found in faults.items() if found.any()]
     rows = replace(rows, problem=pc.coalesce(rows.problem, *problems))
@@ -131,10 +131,6 @@ def _count_repeats(ordered: Ordered, repeats: Mask, tally: Tally) -> None:
         account.has_time_of_day = bool((times[times != NO_TIME] % _QUARTER_HOUR).any())
 
 
-def _as_text(skills: pa.Array) -> pa.Array:
-    return pc.binary_join(skills, "\x1f")
-
-
 def _share_across_skills(tie_group: Index, student: Index, time: Index, item: Index, skills: pa.Array) -> Index:
     """Rows with one student, time and item that each name another skill are one response, even if an export
     has numbered them apart. Where a skill comes under two numbers, the order does tell attempts apart."""
@@ -144,7 +140,7 @@ def _share_across_skills(tie_group: Index, student: Index, time: Index, item: In
     first = is_first(group)
     if first.all():
         return tie_group
-    listed = group_ids(group, codes(_as_text(skills)))
+    listed = group_ids(group, codes(skills_as_text(skills)))
     repeats_skill = np.bincount(group, ~is_first(listed) & is_first(group_ids(listed, tie_group))) > 0
     return np.where(~repeats_skill[group] & (time != NO_TIME) & (item >= 0), tie_group[first][group], tie_group)
 

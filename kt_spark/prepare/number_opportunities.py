@@ -124,7 +124,7 @@ def _placed_in_window(responses: Responses, study: Study, decisions: Decisions, 
     """The responses, and which are scored. One with a blank time is placed by the order, between those with times."""
     time = responses.rows.time
     may_be_late = np.zeros(len(time), np.bool_)
-    if time.null_count and (study.since, study.until) != (None, None):
+    if time.null_count and study.has_window:
         time, is_last = times_with_gaps_filled(time, responses.student)
         if decisions.late_students is not None:
             is_late_student = np.isin(np.asarray(responses.rows.student_hash), decisions.late_students)

@@ -95,8 +95,7 @@ def about_order(source: Source, system: str, tally: Tally, study: Study) -> list
             f"item and skill of another, as at {place('repeats')}. If they are further attempts and the rows are in "
             f"order, --set columns.order={ROW_NUMBER}. If they are copies, --set duplicates=merge."
         )
-    has_window = (study.since, study.until) != (None, None)
-    if has_window and account.kept_with["blank_time"] > _MOST_BLANK_TIMES * account.kept:
+    if study.has_window and account.kept_with["blank_time"] > _MOST_BLANK_TIMES * account.kept:
         found.append(
             f"System {system!r}: {account.kept_with['blank_time']:,} of {account.kept:,} responses have no time, which "
             "is too many to place by their neighbours for --since or --until. Fill the times in."

@@ -15,8 +15,8 @@ from kt_core.grouping import Index, Mask, group_ids, run_starts, sorting, sortin
 from kt_spark.arrays import codes, is_among, mask, ranks, where
 from kt_spark.logs.source import Reader
 from kt_spark.prepare.decisions import Decisions
-from kt_spark.prepare.evidence.tally import Tally, by_system
-from kt_spark.prepare.rows import Rows
+from kt_spark.prepare.evidence.tally import Tally, by_system, place_in_log
+from kt_spark.prepare.rows import Rows, skills_as_text
 
 NO_TIME = np.iinfo(np.int64).max
 _HOUR = 3_600_000_000
@@ -73,9 +73,9 @@ _AMBIGUOUS_TIME = (
 
 def _tie_breakers(rows: Rows, reader: Reader, decisions: Decisions) -> list[Index]:
     if not reader.has_row_order:
-        return [ranks(rows.item), ranks(rows.response), ranks(pc.binary_join(rows.skills, "\x1f"))]
+        return [ranks(rows.item), ranks(rows.response), ranks(skills_as_text(rows.skills))]
     file = np.asarray(rows.file).astype(np.int64)
-    place = file << 40 | np.asarray(rows.row)
+    place = place_in_log(file, np.asarray(rows.row))
     if backward := decisions.file_order.newest_first:
         return [np.where(np.isin(file, list(backward)), -place, place)]
     return [place]

@@ -7,9 +7,11 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from kt_core.grouping import Index, Mask, is_whole_range
 from kt_spark.arrays import Columns, columns_of
+from kt_spark.logs.files.container import LIST_SEPARATOR
 
 
 @dataclass(frozen=True)
@@ -69,3 +71,8 @@ class Rows:
 
 
 _FIXED = [field.name for field in fields(Rows) if field.name != "extra"]
+
+
+def skills_as_text(skills: pa.Array) -> pa.Array:
+    """Each list of skills as one string, so that lists can be compared and sorted."""
+    return pc.binary_join(skills, LIST_SEPARATOR)

@@ -147,12 +147,16 @@ def _list_one(log: str) -> Listing:
     return listing
 
 
+def _before_wildcards(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0]
+
+
 def _glob(pattern: Location) -> list[fs.FileInfo]:
     if not glob.has_magic(pattern.path):
         return []
     if pattern.is_local:
         return list(pattern.filesystem.get_file_info(glob.glob(pattern.path, recursive=True)))
-    root = pattern.at(re.split(r"[*?\[]", pattern.path)[0].rpartition("/")[0])
+    root = pattern.at(_before_wildcards(pattern.path).rpartition("/")[0])
     return [
         entry
         for entry in root.entries(recursive=True)
@@ -165,7 +169,7 @@ def _outside_runs(pattern: Location, matches: list[fs.FileInfo]) -> list[fs.File
     """What a pattern matches, but for what lies in any run folder that only its wildcards led into."""
     if not glob.has_magic(pattern.path) or pattern.exists():
         return matches
-    fixed = len(re.split(r"[*?\[]", pattern.path)[0])
+    fixed = len(_before_wildcards(pattern.path))
     inner = (match.path if match.is_file else f"{match.path}/" for match in matches)
     folders = list({path[:end] for path in inner for end in range(fixed + 1, len(path)) if path[end] == "/"})
     runs = tuple(f"{folder}/" for folder in compress(folders, pattern.for_each(is_run, map(pattern.at, folders))))

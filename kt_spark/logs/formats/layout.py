@@ -52,6 +52,10 @@ class Layout:
     # Role -> its column as the header spells it.
     columns: dict[str, str]
 
+    @property
+    def uses_file_name_or_row_number(self) -> bool:
+        return any(name in (FILE_NAME, ROW_NUMBER) for name in self.columns.values())
+
     def same_as(self, other: Layout) -> bool:
         def meaning(layout: Layout) -> tuple[str, dict[str, str]]:
             return layout.format.name, {role: bare(name) for role, name in layout.columns.items()}

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from kt_core.grouping import Index, Mask, rows_by_number
 from kt_spark.arrays import mask
@@ -57,7 +58,7 @@ class Tally:
             for system, account in tally.accounts.items():
                 total.accounts[system].add(account)
             for kind, example in tally.examples.items():
-                total.examples[kind] = min(example, total.examples.get(kind, example))
+                total._keep_earlier(kind, example)
         return total
 
     def drop(self, systems: pa.Array, times: pa.Array, dropped: Mask, reason: str) -> None:
@@ -77,10 +78,17 @@ class Tally:
         if found.any():
             at = np.flatnonzero(found)
             file, row = np.asarray(rows.file)[at], np.asarray(rows.row)[at]
-            first = np.argmin(file.astype(np.int64) << 40 | row)
+            first = np.argmin(place_in_log(file, row))
             said = text if isinstance(text, str) else text[at[first]].as_py()
-            example = Example(int(file[first]), int(row[first]), said)
-            self.examples[kind] = min(example, self.examples.get(kind, example))
+            self._keep_earlier(kind, Example(int(file[first]), int(row[first]), said))
+
+    def _keep_earlier(self, kind: str | int, example: Example) -> None:
+        self.examples[kind] = min(example, self.examples.get(kind, example))
+
+
+def place_in_log(file: NDArray[np.integer], row: NDArray[np.integer]) -> Index:
+    """One number that sorts by file and then by row. It rises by 1 from a row to the next."""
+    return np.asarray(file.astype(np.int64, copy=False) << 40 | row)
 
 
 def by_system(systems: pa.Array) -> Iterator[tuple[str, Index]]:
