@@ -40,17 +40,18 @@ def across_systems(lead_changes: pd.DataFrame, with_unknown_folds: Sequence[str]
 def _pooled(value: NDArray[np.float64], variance: NDArray[np.float64]) -> dict[str, Any]:
     n = value.size
 
-    def mean_and_excess(weights: NDArray[np.float64]) -> tuple[float, float]:
+    def mean_and_squares(weights: NDArray[np.float64]) -> tuple[float, float]:
+        """The weighted mean, and the weighted sum of squares around it."""
         mean = float(np.average(value, weights=weights))
         return mean, float(weights @ (value - mean) ** 2)
 
     precision = 1 / variance
-    between = max(mean_and_excess(precision)[1] - (n - 1), 0) / (
-        precision.sum() - precision @ precision / precision.sum()
-    )
+    _, cochran_q = mean_and_squares(precision)
+    # The variance between the systems' true values.
+    between = max(cochran_q - (n - 1), 0) / (precision.sum() - precision @ precision / precision.sum())
     weights = 1 / (variance + between)
-    mean, excess = mean_and_excess(weights)
-    se = np.sqrt(max(excess / (n - 1), 1) / weights.sum())
+    mean, squares = mean_and_squares(weights)
+    se = np.sqrt(max(squares / (n - 1), 1) / weights.sum())
     half = stdtrit(n - 1, 0.975) * se
     # Where a further system would lie. Two systems cannot say.
     reach = stdtrit(n - 2, 0.975) * np.sqrt(between + se**2) if n > 2 else np.nan

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from kt_core.schemas import ESTIMATE_KEY
@@ -39,7 +40,7 @@ def paired_changes(
     in_both = units[units.duplicated(unit, keep=False)]
     scoped = scopes(shared, top_skills(in_both[in_both["side"] == 0], settings.top_skills))
     labels = [*SCOPE, "opportunities"]
-    change = reported.add(scoped.assign(sign=2 * scoped["side"] - 1), labels)
+    change = reported.add(scoped.assign(sign=np.where(scoped["side"] == 0, -1, 1)), labels)
     sides = [reported.add_scopes(scoped[scoped["side"] == side]) for side in (0, 1)]
     estimates, _ = estimator.estimate(settings.ranges(), reported.members())
     earlier, later = (pd.concat(tabulate(estimates, side, models)) for side in sides)

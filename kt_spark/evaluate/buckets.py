@@ -35,8 +35,8 @@ class Buckets(NamedTuple):
     first_of_cell: Index  # (cell + 1,)
     highest: NDArray[np.float64]  # (bucket,): the highest p that it takes.
     n_siblings: Index  # (bucket,): how many buckets have that same highest p, itself included.
-    destination: Index  # (bucket,)
-    first_of_destination: Index
+    destination: Index  # (bucket,): the task that ranks it.
+    first_of_destination: Index  # (destination,): its first bucket.
 
     @property
     def cell(self) -> Index:
@@ -79,6 +79,7 @@ def locate(members: Members, buckets: Buckets, block: int) -> NDArray[np.int32]:
 
 @kernel
 def _deal(members: Members, located: Array, buckets: Buckets, next_free: Index, records: Array) -> None:
+    """Writes each prediction into `records`, at the `next_free` place of its destination."""
     p, span, fold, correct = members.p, members.span, members.fold, members.correct
     destination_of, first_of_destination = buckets.destination, buckets.first_of_destination
     for t, row in enumerate(members.rows):
@@ -114,7 +115,9 @@ def plan_buckets(units: pd.DataFrame, sample: pd.DataFrame, n_models: int, bucke
     loads = np.maximum(np.repeat(sizes / n_buckets, n_buckets), 2 * bucket_rows / _MOST_BUCKETS_PER_DESTINATION)
     n_destinations = min(cores * np.ceil(loads.sum() / (2 * bucket_rows * cores)), MAX_TASKS)
     middles = (np.cumsum(loads) - loads / 2) / loads.sum()
-    _, firsts, destination = np.unique((middles * n_destinations).astype(np.int64), True, True)
+    _, firsts, destination = np.unique(
+        (middles * n_destinations).astype(np.int64), return_index=True, return_inverse=True
+    )
     return Buckets(n_models, first_of_cell, highest, n_siblings, destination, firsts)
 
 

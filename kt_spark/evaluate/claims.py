@@ -92,8 +92,14 @@ def equivalence(
     for pair, curve in rows.groupby(PAIR, observed=True):
         inside = (curve["low"] > -curve["room"]) & (curve["high"] < curve["room"])
         differs = (curve["low"] > margin) | (curve["high"] < -margin)
-        from_here_on = curve["k"][inside[::-1].cummin()[::-1]]
-        verdict = "equivalent" if len(from_here_on) else "different" if differs.iloc[-1] else "undecided"
+        stays_inside = inside[::-1].cummin()[::-1]  # At this opportunity and at every later one.
+        from_here_on = curve["k"][stays_inside]
+        if len(from_here_on):
+            verdict = "equivalent"
+        elif differs.iloc[-1]:
+            verdict = "different"
+        else:
+            verdict = "undecided"
         found.append((*pair, margin, verdict, from_here_on.min(), curve["k"].max()))
     table = pd.DataFrame(found, columns=[*PAIR, "margin", "verdict", "from_opportunity", "through"])
     return table.astype(

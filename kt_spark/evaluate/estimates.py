@@ -32,7 +32,7 @@ class Estimates:
 
     value: Array  # (row, model, metric); NaN where undefined.
     products: Array  # (slot, pair of models, metric): the sum over students of the product of influences.
-    slot: Array
+    slot: Array  # (row,): its place in `products`.
     responses: Array
     students: Array
     degrees: Array  # Of freedom.
@@ -45,6 +45,7 @@ class Estimates:
         """Values and standard errors (row, metric) of a model, or of its lead over an earlier one."""
 
         def product(i: int, j: int) -> Array:
+            """Pairs of models i >= j are stored in the order 00, 10, 11, 20 and so on."""
             return self.products[self.slot[rows], i * (i + 1) // 2 + j]
 
         value, variance = self.value[rows, model], product(model, model)
@@ -99,7 +100,7 @@ def conclude(
     answers_by_sign = _sum_by_sign(members, answers[stratum])
     responses = np.concatenate([answers.sum(axis=1), answers_by_sign.sum(axis=(1, 2))])
     students = independent = sizes[CLUSTERS].astype(np.int64)
-    if sizes[STUDENTS].any():
+    if sizes[STUDENTS].any():  # Only under a split by a column are students counted apart from clusters.
         # Schools differ so much in size that they count as fewer: as Kish's effective number.
         students, independent = sizes[STUDENTS].astype(np.int64), responses**2 / np.maximum(sizes[SQUARES], 1)
         # The variance of a gap comes mostly from its smaller side, so that side decides.

@@ -76,8 +76,8 @@ class Estimator:
         members = members.sort_values("stratum", kind="stable")
         derived, weights = derive(ranking.value, members)
         wanted = Wanted.of(ranking, members, weights)
-        size = 8 * (prod(wanted.shape_of_products(buckets.n_models)) + 3 * wanted.slot.size)
-        n_slices = 1 + size // BYTES_PER_COLLECTION
+        bytes_of_sums = 8 * (prod(wanted.shape_of_products(buckets.n_models)) + 3 * wanted.slot.size)
+        n_slices = 1 + bytes_of_sums // BYTES_PER_COLLECTION
         read = blocks.read
 
         def add_up_blocks(arrivals: Iterator[tuple[int, list[Any]]]) -> Iterator[Parcel]:
@@ -98,9 +98,9 @@ class Estimator:
                 yield from enumerate([summary, influences.sizes, *np.array_split(influences.products, n_slices)])
 
         # Each task makes a full set of sums, so if those are large there are few tasks.
-        n_tasks = max(cores, _BYTES_OF_ALL_SUMS // size)
+        n_tasks = max(cores, _BYTES_OF_ALL_SUMS // bytes_of_sums)
         sums = returned.map_tasks(add_up_blocks, n_tasks if n_tasks < blocks.n_blocks else None)
-        summary, sizes, *products = totals(sums, 2 + n_slices, size)
+        summary, sizes, *products = totals(sums, 2 + n_slices, bytes_of_sums)
         returned.release()
         value = np.concatenate([ranking.value, derived])
         return conclude(value, np.concatenate(products), wanted.slot, sizes, ranking.answers, members), summary

@@ -86,6 +86,8 @@ class Influences:
 
 
 class _Returns(NamedTuple):
+    """The places that came back to a block, and how to find those of each prediction."""
+
     bucket: Array  # (member, model)
     destination: Index  # (bucket,)
     next_place: Index  # (destination,): in and out.
@@ -114,6 +116,7 @@ def _add_influences(
     influence = np.zeros((n_ranges + slot_of.size - n_strata, n_models, N_METRICS))
     # The student's responses in each of those; and for a range, the pairs that they are in.
     responses, pairs = np.zeros(len(influence)), np.zeros((n_ranges, 2))
+    # The derived estimates that the student has moved so far: as flags, and as a list.
     is_open, open_derived, n_open = np.zeros(len(influence), np.bool_), np.empty(len(influence), np.int64), 0
     for t, row in enumerate(rows):
         span, fold, y, first_stratum = span_of[row], fold_of[row], int(correct[row]), unit[row] * n_ranges
@@ -143,13 +146,12 @@ def _add_influences(
                 s = first_stratum + r
                 for m in range(n_models):
                     for q in range(N_METRICS):
-                        n = (
-                            pairs[r, POOLED]
-                            if q == AUC
-                            else pairs[r, IN_FOLD]
-                            if q == AUC_WITHIN_FOLD
-                            else responses[r]
-                        )
+                        if q == AUC:
+                            n = pairs[r, POOLED]
+                        elif q == AUC_WITHIN_FOLD:
+                            n = pairs[r, IN_FOLD]
+                        else:
+                            n = responses[r]
                         influence[r, m, q] = (influence[r, m, q] - value[s, m, q] * n) * scale[s, q]
                     influence[r, m, RMSE] = influence[r, m, BRIER] / max(2 * value[s, m, RMSE], EPSILON)
                 pairs[r, POOLED] = pairs[r, IN_FOLD] = 0
@@ -175,6 +177,7 @@ def _add_influences(
 
 @inlined
 def _count(responses: Array, own: int, sizes: Array, estimate: int) -> None:
+    """Adds the student to the sizes of this estimate, and clears their count of responses."""
     sizes[CLUSTERS, estimate] += 1
     sizes[SQUARES, estimate] += responses[own] ** 2
     responses[own] = 0
@@ -183,12 +186,13 @@ def _count(responses: Array, own: int, sizes: Array, estimate: int) -> None:
 @inlined
 def _close(influence: Array, own: int, products: Array, slot: int) -> None:
     """The student is done with this estimate: add the products of their influences to its slot, and clear them."""
-    pair = 0
-    for i in range(influence.shape[1] if slot != _NO_SLOT else 0):
-        for j in range(i + 1):
-            for q in range(N_METRICS):
-                products[slot, pair, q] += influence[own, i, q] * influence[own, j, q]
-            pair += 1
+    if slot != _NO_SLOT:
+        pair = 0
+        for i in range(influence.shape[1]):
+            for j in range(i + 1):
+                for q in range(N_METRICS):
+                    products[slot, pair, q] += influence[own, i, q] * influence[own, j, q]
+                pair += 1
     for i in range(influence.shape[1]):
         for q in range(N_METRICS):
             influence[own, i, q] = 0

@@ -160,8 +160,11 @@ def matching_blocks(engine: Engine, predictions: Predictions, plan: EvaluationPl
         own = ["position", "p", "fallback"]
         tables: list[pa.Table] = []
         for model, file in zip(plan.models, files, strict=True):
+            # The models' files differ only in their own columns, so the others are read from the first.
             columns = own if tables else plan.columns("opportunity", "fold", "correct", *own)
-            tables.append(run.read_block(file, columns + ["p_mastered"] * (model in plan.with_state)))
+            if model in plan.with_state:
+                columns = [*columns, "p_mastered"]
+            tables.append(run.read_block(file, columns))
         rows = tables[0]
         if not all(table["position"].equals(rows["position"]) for table in tables):
             raise RunFolderError(MISMATCH)

@@ -49,8 +49,9 @@ def place_rows(
                 end += 1
             # Rows that tie are counted once before they are placed, and once after, so they count half.
             are_ties = end - start > 1
-            for t in range(start, end if are_ties else start):
-                count(t, 1)
+            if are_ties:
+                for t in range(start, end):
+                    count(t, 1)
             for t in range(start, end):
                 span, y, place = rows[t].span, rows[t].twice_fold_plus_answer & 1, first_place[t]
                 others, others_in_fold = np.uint8(2 * all_folds + 1 - y), rows[t].twice_fold_plus_answer ^ 1

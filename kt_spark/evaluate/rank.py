@@ -60,7 +60,7 @@ def _by_bucket_and_p(records: Records) -> Index:
     row_bits = records.size.bit_length()
     keys = _keys(records, row_bits, min(63 - row_bits - int(records["bucket"].max()).bit_length(), _BITS_OF_A_DOUBLE))
     keys.sort()
-    return _settled(keys, row_bits, records)
+    return _order_from_keys(keys, row_bits, records)
 
 
 @kernel
@@ -73,7 +73,8 @@ def _keys(records: Records, row_bits: int, p_bits: int) -> Index:
 
 
 @kernel
-def _settled(keys: Index, row_bits: int, records: Records) -> Index:
+def _order_from_keys(keys: Index, row_bits: int, records: Records) -> Index:
+    """The rows' numbers from the sorted keys, with each run that ties on the leading bits sorted by its whole p."""
     order, p = keys & ((1 << row_bits) - 1), np.empty(keys.size)
     for t, row in enumerate(order):
         p[t] = records[row].p

@@ -38,7 +38,7 @@ def mean_over_repeats(name: str, tables: Sequence[pd.DataFrame]) -> pd.DataFrame
 
 
 def _with_intervals(name: str, means: pd.DataFrame, rows: pd.DataFrame, figure: pd.Series) -> pd.DataFrame:
-    """There is none if any repeat that has the figure gives it none."""
+    """A figure gets no interval if any repeat that has the figure gives it none."""
     repeats = rows.groupby(figure)
     n = repeats["value"].count()
     within = (rows["se"] ** 2).groupby(figure).mean().where(repeats["se"].count() == n)

@@ -31,10 +31,12 @@ class Reported:
     def __init__(self, units: pd.DataFrame, ranges: Sequence[str], with_stayers: bool = False) -> None:
         self._members: list[pd.DataFrame] = []
         self._n_derived = 0
-        strata = units[UNIT].merge(pd.DataFrame({"opportunities": [*ranges] * (1 + with_stayers)}), how="cross")
+        # With stayers, each unit has every range twice: for everyone, and then for stayers alone.
+        labels = [*ranges, *ranges] if with_stayers else [*ranges]
+        strata = units[UNIT].merge(pd.DataFrame({"opportunities": labels}), how="cross")
         self._n_strata = len(strata)
         strata["stratum"] = strata["partner"] = strata["row"] = np.arange(self._n_strata)
-        is_of_stayers = with_stayers & (strata["row"] // len(ranges) % 2 == 1)
+        is_of_stayers = strata["row"] % len(labels) >= len(ranges)
         self.strata, self.strata_of_stayers = strata[~is_of_stayers], strata[is_of_stayers]
 
     def add(self, members: pd.DataFrame, by: list[str]) -> pd.DataFrame:
@@ -126,6 +128,7 @@ def _tabulated(
         intervals.FEW_OF_ONE_ANSWER: estimates.few_of_one_answer[rows, None],
         intervals.SMALL_SKILLS: estimates.rests_on_small_strata[rows],
     }
+    # The number of the first reason that applies, or -1.
     note = np.select(list(reasons.values()), list(range(len(reasons))), -1)
     # A gate on an error still needs its standard error when every answer is suddenly wrong.
     without_se = reasons | {intervals.FEW_OF_ONE_ANSWER: reasons[intervals.FEW_OF_ONE_ANSWER] & is_share}

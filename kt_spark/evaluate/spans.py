@@ -33,7 +33,7 @@ class Spans(NamedTuple):
         low, high = np.array([parse_range(label) for label in ranges]).T
         opportunities = np.arange(max(low.max(), high[high < np.inf].max(initial=0)) + 2)[:, None]
         is_inside, span = np.unique((low <= opportunities) & (opportunities <= high), axis=0, return_inverse=True)
-        to_stayers = len(is_inside) * with_stayers
+        to_stayers = len(is_inside) if with_stayers else 0
         if with_stayers:
             is_inside = np.block([[is_inside, np.zeros_like(is_inside)], [is_inside, is_inside]])
         n_ranges = is_inside.shape[1]

@@ -50,7 +50,7 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Sums:
-    """Those of some blocks."""
+    """What some blocks add to each table. `+` joins those of other blocks."""
 
     labels: dict[str, list[tuple[Any, ...]]]  # By table, those of each of its ratios.
     ratios: dict[str, Array]  # By table: (system, ratio, one of _SUMS).
@@ -77,9 +77,9 @@ def summarise(
     sums = {}
     for name, found in ratios.items():
         by_ratio = []
-        for label, *by_student in found:
-            labels[name].append(label)
-            columns = [(by_student[1] != 0).astype(np.float64), *by_student]
+        for ratio in found:
+            labels[name].append(ratio.labels)
+            columns = [(ratio.bottom != 0).astype(np.float64), ratio.top, ratio.bottom, ratio.extra]
             if plan.is_clustered:
                 columns = [np.add.reduceat(column, first_students) for column in columns]
             students, top, bottom, extra = columns
@@ -100,6 +100,7 @@ def _calibration(rows: LinedUp, models: Sequence[str], settings: Evaluation) -> 
         low, high = parse_range(span)
         inside = (low <= rows.opportunity) & (rows.opportunity <= high)
         for model, p in zip(models, rows.p, strict=True):
+            # Rows outside the range go into a spare bin, which is not reported.
             bins = np.where(inside, np.minimum((p * _BINS).astype(np.int64), _BINS - 1), _BINS)
             rights, counts, total = (_per_student(rows.student, bins, _BINS + 1, by) for by in (rows.correct, None, p))
             yield from (Ratio((model, span, k), rights[k], counts[k], total[k]) for k in range(_BINS))
@@ -146,6 +147,7 @@ def _mastery(rows: LinedUp, plan: EvaluationPlan, thresholds: Sequence[float]) -
         for (model, basis), p in deciders.items():
             at[model, basis] = first = _first_reaching(p, threshold, starts, ends)
             declared = first < ends
+            # The responses before mastery was declared; or all of them, if it never was.
             practice = opportunity[np.minimum(first, ends - 1)] - declared
             measures = {
                 "mastered": (declared, ones),
@@ -214,10 +216,9 @@ def conclude(sums: Sums, units: pd.DataFrame, systems: Array, models: Sequence[s
 def _with_intervals(table: pd.DataFrame, name: str) -> pd.DataFrame:
     table = table.astype(dict.fromkeys(_SUMS, float)).astype({"students": int})
     ratio, n = table["top"] / table["bottom"].where(table["bottom"] != 0), table["clusters"]
-    spread = (table["top_squared"] - 2 * ratio * table["top_by_bottom"] + ratio**2 * table["bottom_squared"]).clip(
-        lower=0
-    )
-    se = (np.sqrt(spread * n / (n - 1).clip(lower=1)) / table["bottom"].abs()).where(_are_enough(table))
+    # The sum over clusters of (top - ratio * bottom) squared.
+    spread = table["top_squared"] - 2 * ratio * table["top_by_bottom"] + ratio**2 * table["bottom_squared"]
+    se = (np.sqrt(spread.clip(lower=0) * n / (n - 1).clip(lower=1)) / table["bottom"].abs()).where(_are_enough(table))
     low, high = intervals.interval(ratio.to_numpy(), se.to_numpy(), n.to_numpy() - 1, is_share(table, name))
     return table.assign(value=ratio, low=low, high=high, se=se, **{DEGREES: n - 1})
 
@@ -227,8 +228,10 @@ def _are_enough(table: pd.DataFrame) -> pd.Series:
 
 
 def is_share(table: pd.DataFrame, name: str) -> Array | bool:
-    """For the rows of any table but those of a model's metrics."""
-    return ~table["metric"].str.startswith("practice").to_numpy(bool) if name == "mastery" else name == "calibration"
+    """Whether each row's value is a share, from 0 to 1. For any table but those of a model's metrics."""
+    if name == "mastery":
+        return ~table["metric"].str.startswith("practice").to_numpy(bool)
+    return name == "calibration"
 
 
 def _clear_gaps(table: pd.DataFrame) -> pd.DataFrame:

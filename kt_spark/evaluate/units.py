@@ -86,7 +86,9 @@ class EvaluationPlan:
     def columns(self, *more: str) -> list[str]:
         """Those that say which units a row is in, and these."""
         of_units = ["system", "student", "skill", "position", "item_seen", "skill_seen", "fallback", *self.groups]
-        return list(dict.fromkeys([*of_units, *[CLUSTER] * self.is_clustered, *more]))
+        if self.is_clustered:
+            of_units.append(CLUSTER)
+        return list(dict.fromkeys([*of_units, *more]))
 
     def read(self, source: SideFile, *more: str) -> Iterator[pa.Table]:
         """The rows of these models, a row group at a time, with `model` as an index."""
@@ -165,7 +167,8 @@ def survey(files: Distributed[list[SideFile]], plan: EvaluationPlan, sample_shar
 def _survey_of(table: pa.Table, side: int, plan: EvaluationPlan, sampled: NDArray[np.int64]) -> Survey:
     # Every model has the same rows, so those of the first are the ones to count.
     is_counted = np.asarray(table["model"]) == 0
-    counted, units = table if is_counted.all() else table.filter(is_counted), []
+    counted = table if is_counted.all() else table.filter(is_counted)
+    units = []
     for kind, of_row, systems, names, keys in plan.memberships(counted, side):
         rows = students = np.bincount(of_row, minlength=keys.size)
         if kind.startswith(GROUP):
