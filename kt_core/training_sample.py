@@ -27,6 +27,11 @@ def key_of(system: pa.Array | pa.ChunkedArray, name: pa.Array | pa.ChunkedArray)
     return combine(hash_text(system), hash_text(name))
 
 
+def has_fold(folds: NDArray[np.int64], fold: int | NDArray[np.integer]) -> NDArray[np.bool_]:
+    """Whether each set of folds holds that fold."""
+    return np.asarray(((folds >> fold) & 1) == 1)
+
+
 @dataclass(frozen=True)
 class TrainingSample:
     # Columns system, key and folds: the folds whose samples have met each item, and each skill.

@@ -71,7 +71,7 @@ class RowRules:
         student, time = student_hashes(log["student"]), np.asarray(log["time"].cast(pa.float64(), safe=False))
         too_late = time >= (np.inf if self.study.until is None else self.study.until)
         self._gather_clues(log, student, order if np.isnan(time).all() else time, too_late, tally)
-        is_whole = mask(log["problem"].is_null())
+        is_whole = mask(log["problem"].is_null())  # The row could be split into its columns.
         reasons = {
             BLANK_ROW: mask(log["blank"]),
             "repeated_header": self._is_header(log),
@@ -85,7 +85,7 @@ class RowRules:
         numbers_of_rows = {"student_hash": student, "order_value": order, "whole_order": whole_order}
         log |= {name: pa.array(values) for name, values in numbers_of_rows.items()}
         log |= {"system": system, "given_system": log.get("system", system)}
-        keep = _undropped(system, log["time"], reasons, tally)
+        keep = _drop_and_count(system, log["time"], reasons, tally)
         if not keep.all():
             log = {role: column.filter(keep) for role, column in log.items()}
         return self._judge(log, tally)
@@ -152,8 +152,8 @@ class RowRules:
             extra={role: log[role] for role in self.study.text_roles}
             | {role: pa.array(numbers(log[role])) for role in self.study.logged_roles},
         )
-        own = log.get("drop", pa.nulls(n, pa.string()))
-        reasons = {name: mask(pc.equal(own, name)) for name in pc.unique(own).drop_null().to_pylist()} | {
+        of_format = log.get("drop", pa.nulls(n, pa.string()))  # The reasons that the format's own rules gave.
+        reasons = {name: mask(pc.equal(of_format, name)) for name in pc.unique(of_format).drop_null().to_pylist()} | {
             "no_skill": has_no_skill,
             "placeholder_skill": mask(pc.equal(pc.list_value_length(skills), 0)),
             "blank_outcome": no_outcome & (reading.blank_outcomes == "drop"),
@@ -164,7 +164,7 @@ class RowRules:
         # A row that could not be split into its columns is bad, whatever seems to be in them.
         is_whole = mask(log["problem"].is_null())
         reasons = {name: found & is_whole for name, found in reasons.items()}
-        rows = rows.filter(_undropped(rows.system, rows.time, reasons, tally))
+        rows = rows.filter(_drop_and_count(rows.system, rows.time, reasons, tally))
         count_bad(rows, tally)
         return rows
 
@@ -186,6 +186,7 @@ class RowRules:
         return pa.array(map(str, range(self.study.folds))).take(folds)
 
     def _problems(self, log: Columns, scores: Scores) -> list[pa.Array]:
+        """For each check that some row fails: a column with its message, which is null in the other rows."""
         score, no_outcome, order = scores.value, scores.is_blank, np.asarray(log["order_value"])
         reading, columns, found = self.reader.reading, self.reader.layout.columns, []
 
@@ -221,9 +222,8 @@ class RowRules:
             "Write it like 2024-01-31 14:05:00+01:00. If it is a count, set time_unit; "
             "and if it names a zone such as CST or IST, set time_zone."
         )
-        check(
-            "timestamp", mask(log["time"].is_null()) & (is_written | ("order" not in columns)), "a date or time", remedy
-        )
+        needs_time = is_written | ("order" not in columns)
+        check("timestamp", mask(log["time"].is_null()) & needs_time, "a date or time", remedy)
         dates = [date for date in (self.study.since, self.study.until) if date is not None]
         if dates and min(dates) > _FIRST_DATE and mask(pc.less(log["time"], _FIRST_DATE)).any():
             remedy = "A number this small is no date to set against --since or --until. Write it like 2024-01-31."
@@ -238,6 +238,7 @@ def _respelled(ids: pa.Array, spellings: dict[str, str] | None) -> pa.Array:
 
 def _orders(text: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """The number; and the same as an integer where it is one, since long ids do not fit a double."""
+    # An int64 holds any 18 digits, and any 19 that start below 9.
     is_digits = pc.and_(pc.ascii_is_decimal(text), pc.less_equal(pc.binary_length(text), 19))
     is_digits = mask(pc.and_(is_digits, pc.or_(pc.less(pc.binary_length(text), 19), pc.less(text, "9"))))
     whole = np.asarray(where(is_digits, text).cast(pa.int64()).fill_null(0))
@@ -245,14 +246,12 @@ def _orders(text: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     if is_digits.sum() + text.null_count < len(text):
         rest = numbers(where(~is_digits & ~mask(pc.match_substring_regex(text, _SPOILED_NUMBER)), text))
         usable = np.abs(rest) < 2.0**53
-        order, whole = (
-            np.where(usable, rest, order),
-            np.where(usable, np.where(usable, rest, 0).astype(np.int64), whole),
-        )
+        order = np.where(usable, rest, order)
+        whole = np.where(usable, np.where(usable, rest, 0).astype(np.int64), whole)
     return order, whole
 
 
-def _undropped(systems: pa.Array, times: pa.Array, reasons: dict[str, Mask], tally: Tally) -> Mask:
+def _drop_and_count(systems: pa.Array, times: pa.Array, reasons: dict[str, Mask], tally: Tally) -> Mask:
     """The rows that no reason applies to. Each other row is counted under the first that does."""
     keep = np.ones(len(systems), np.bool_)
     for reason, applies in reasons.items():

@@ -28,7 +28,7 @@ from kt_core.grouping import Index, group_ids, is_first
 from kt_core.hashing import Hashes, combine, hash_text
 from kt_core.manifest import SystemFacts
 from kt_core.schemas import LAST_FALLBACK_OPPORTUNITY
-from kt_core.training_sample import TrainingSample, key_of, united
+from kt_core.training_sample import TrainingSample, has_fold, key_of, united
 from kt_spark.arrays import index_of
 from kt_spark.engine.distributed import Distributed
 from kt_spark.prepare.census import is_trainable
@@ -116,7 +116,7 @@ class Sampler:
         for fold in range(self.n_folds):
             on_rarest_skill = np.full(students.system.size, np.iinfo(np.int64).max)
             np.minimum.at(on_rarest_skill, students.of_skill, self.students_of_skill[skill, fold])
-            queued = np.flatnonzero(self.may_train[students.system, students.fold] >> fold & 1)
+            queued = np.flatnonzero(has_fold(self.may_train[students.system, students.fold], fold))
             draw = students.draw[queued]
             # Each of these is below 1 for the students of that part of the queue.
             in_half_budgets = 2 * draw / self.budget_share[students.system[queued], fold]
@@ -131,7 +131,7 @@ class Sampler:
 
 @dataclass(frozen=True)
 class _Students:
-    """Those of one block."""
+    """The students of one block."""
 
     system: Index
     fold: Index
@@ -184,6 +184,7 @@ def plan_samples(census: pd.DataFrame, systems: Mapping[str, SystemFacts], budge
                 may_train[number, own] = tested & ~(1 << own)
 
     system = pd.Index(names).get_indexer(census["system"])
+    # (row of the census, fold): 1 if the fold may train on those responses.
     serves = may_train[system, census["fold"]][:, None] >> np.arange(n_folds) & 1
     responses = census["trainable"].to_numpy(np.int64)[:, None] * serves
     available = np.zeros((len(names), n_folds), np.int64)
@@ -232,7 +233,7 @@ def cut_to_size(blocks: Distributed[pa.Table], sampler: Sampler, n_students: int
     def lowest_of_block(responses: pa.Table) -> pd.DataFrame:
         system, folds = sampler.system_of(responses), sampler.trains_folds(responses)
         draws = (
-            pd.DataFrame({"system": system, "fold": fold, "draw": draw})[folds >> fold & 1 == 1]
+            pd.DataFrame({"system": system, "fold": fold, "draw": draw})[has_fold(folds, fold)]
             for fold, draw in enumerate(sampler.size_draws(responses))
         )
         return pd.concat(map(lowest, draws))
@@ -271,6 +272,7 @@ def training_shares(sample: TrainingSample, sampler: Sampler, budget: int) -> di
 
 
 def _met(responses: pa.Table, column: str, folds: Index) -> pd.DataFrame:
+    """Each item or skill, with the folds whose samples hold a row of it."""
     keys = key_of(responses["system"], responses[column])
     rows = np.flatnonzero(is_first(group_ids(keys, folds)) & np.asarray(responses[column].is_valid()))
     system = responses["system"].take(rows).cast(pa.string()).to_pandas()
@@ -289,4 +291,4 @@ def _answers(responses: pa.Table, folds: Index, sampler: Sampler) -> pd.DataFram
             "rights": np.bincount(cell, responses["correct"]).astype(np.int64),
         }
     )
-    return pd.concat(counts[folds[rows] >> fold & 1 == 1].assign(fold=fold) for fold in range(sampler.n_folds))
+    return pd.concat(counts[has_fold(folds[rows], fold)].assign(fold=fold) for fold in range(sampler.n_folds))

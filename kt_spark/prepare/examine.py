@@ -163,6 +163,7 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
     found = _make_blocks(rows, study, first_guess)
 
     def again(**decided: frozenset[str] | frozenset[tuple[str, ...]]) -> _Pass:
+        """The pass once more, with these decisions changed."""
         found.blocks.release()
         found.summaries_and_outlines.release()
         return _make_blocks(rows, study, replace(found.decisions, **decided))  # type: ignore[arg-type]
@@ -183,6 +184,7 @@ def examine(engine: Engine, system: str, source: Source, study: Study) -> Examin
 
 
 def _with_references(engine: Engine, source: Source) -> Source:
+    """For a format whose rows refer to others, such as xAPI: a first pass over the log finds what they say."""
     reader = source.reader
     if reader.layout.format.references is None:
         return source

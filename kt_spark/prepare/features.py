@@ -18,23 +18,24 @@ from kt_spark.study import Study
 
 _KEY = ["system", "column", "text", "number"]
 _BINS_PER_DOUBLING = 16
-# Some values settle the answer if they are this share of a log, and have a hundredth of the other answers that would
-# be expected, when at least so many would be.
+# A set of values gives the answer away if it covers 2% of the responses, and has at most 1% of the right (or wrong)
+# answers that the log's overall rate would lead one to expect. At least 30 must be expected.
 _LEAST_SHARE, _MOST_EXCEPTIONS, _FEWEST_EXPECTED = 0.02, 0.01, 30
-# No model reaches this AUC. It is taken over the values that have so many responses.
+# No model reaches an AUC of 0.95, so a column that does is a leak. Only values with 20 responses or more count.
 _MOST_AUC, _FEWEST_RESPONSES = 0.95, 20
 
 
 def counts_of(responses: pa.Table, study: Study) -> pd.DataFrame:
     """Responses and right answers for each `text` that is no number, and for each narrow bin of a `number`."""
-    counts = [pd.DataFrame(columns=[*_KEY, "responses", "rights"])]
+    if not study.features:
+        return pd.DataFrame(columns=[*_KEY, "responses", "rights"])
+    counts = []
     for column in study.features:
         text = responses[column].combine_chunks()
         number = np.full(len(text), np.nan) if column in study.categories else numbers(text)
         with np.errstate(divide="ignore"):
-            binned = np.sign(number) * 2 ** (
-                np.floor(np.log2(np.abs(number)) * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING
-            )
+            exponent = np.floor(np.log2(np.abs(number)) * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING
+            binned = np.sign(number) * 2**exponent
         values = {"text": where(np.isnan(number), text), "number": pa.array(binned, from_pandas=True)}
         rows = pa.table({"system": responses["system"].cast(pa.string()), "correct": responses["correct"], **values})
         sums = rows.group_by(["system", *values], use_threads=False).aggregate(
@@ -42,7 +43,7 @@ def counts_of(responses: pa.Table, study: Study) -> pd.DataFrame:
         )
         names = {"correct_count": "responses", "correct_sum": "rights"}
         counts.append(sums.to_pandas().rename(columns=names).assign(column=column))
-    return pd.concat(counts[1:] or counts)
+    return pd.concat(counts)
 
 
 def summed(counts: list[pd.DataFrame]) -> pd.DataFrame:
@@ -53,6 +54,7 @@ def columns_of_numbers(counts: pd.DataFrame, study: Study) -> frozenset[str]:
     """Those in which most values are numbers; or, for saved models, those that they had as numbers."""
     if study.saved_numbers is not None:
         return study.saved_numbers
+    # Responses with a number count for the column, and those with other text against it.
     lead = counts["responses"] * (counts["number"].notna().astype(int) - counts["text"].notna())
     return frozenset(name for name, n in lead.groupby(counts["column"]).sum().items() if n > 0)
 

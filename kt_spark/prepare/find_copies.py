@@ -82,12 +82,9 @@ def suspects(counts: pa.Table, accounts: Mapping[str, Account]) -> pd.DataFrame:
     rarer = table[["both_right", "both_wrong"]].min(axis=1)
     kept = table["system"].map({name: account.kept for name, account in accounts.items()}).astype(float)
     varied = [name for name, account in accounts.items() if account.share_alike < _NEVER_CHANGING]
-    is_usual = ((table["pattern"] == _REPEAT) & (table["pairs"] < _USUAL_SHARE_OF_REPEATS * kept)) | ~table[
-        "system"
-    ].isin(varied)
-    copied = table[
-        (rarer >= _FEWEST_COPIES) & (table["pairs"] - table["alike"] <= _MOST_EXCEPTIONS * rarer) & ~is_usual
-    ]
+    is_usual_repeat = (table["pattern"] == _REPEAT) & (table["pairs"] < _USUAL_SHARE_OF_REPEATS * kept)
+    nearly_always_copies = (rarer >= _FEWEST_COPIES) & (table["pairs"] - table["alike"] <= _MOST_EXCEPTIONS * rarer)
+    copied = table[nearly_always_copies & ~is_usual_repeat & table["system"].isin(varied)]
     return copied.sort_values(["pairs", "pattern"], ascending=[False, True])
 
 

@@ -63,15 +63,15 @@ class Responses:
 def merge(ordered: Ordered, reader: Reader, logged_roles: list[str], tally: Tally) -> tuple[Responses, Rows]:
     """The responses, and the rows that turn out to be bad. The outcome is no part of a response's key."""
     rows, time, item, tie_group = ordered.rows, ordered.time, ordered.item, ordered.tie_group
-    has_order, told_apart = "order" in reader.layout.columns, codes(rows.response)
+    has_order, logged_id = "order" in reader.layout.columns, codes(rows.response)
     if has_order and {"timestamp", "item"} <= reader.layout.columns.keys():
         tie_group = _share_across_skills(tie_group, ordered.student, time, item, rows.skills)
     # Rows that tie on time alone are different responses.
-    has_no_key = (item < 0) & (told_apart < 0) & (not has_order)
-    response = group_ids(tie_group, item, told_apart, np.where(has_no_key, np.arange(item.size), -1))
+    has_no_key = (item < 0) & (logged_id < 0) & (not has_order)
+    response = group_ids(tie_group, item, logged_id, np.where(has_no_key, np.arange(item.size), -1))
     is_head = is_first(response)
 
-    entry_row, skill = _listed_skills(rows, response)
+    entry_row, skill = _listed_skills(rows, response)  # An entry is one skill of one response.
     adds_skill = np.bincount(entry_row, minlength=response.size) > 0
     n_skills = np.bincount(response[entry_row])
     faults = _faults(rows, response, n_skills, adds_skill, reader)
@@ -86,7 +86,7 @@ def merge(ordered: Ordered, reader: Reader, logged_roles: list[str], tally: Tall
     is_duplicate = ~adds_skill & ~is_bad
     tally.drop(rows.system, rows.time, is_duplicate, "duplicate")
     tally.drop(rows.system, rows.time, adds_skill & ~is_bad & ~_first_of_each(entry_row, response), "merged")
-    _count_repeats(ordered, is_duplicate & ~ordered.is_by_order & (told_apart < 0), tally)
+    _count_repeats(ordered, is_duplicate & ~ordered.is_by_order & (logged_id < 0), tally)
 
     responses = Responses(
         rows=rows.filter(is_head),

@@ -72,6 +72,7 @@ _AMBIGUOUS_TIME = (
 
 
 def _tie_breakers(rows: Rows, reader: Reader, decisions: Decisions) -> list[Index]:
+    """Keys for rows that tie: their places in the files or, for a table with no row order, their contents."""
     if not reader.has_row_order:
         return [ranks(rows.item), ranks(rows.response), ranks(skills_as_text(rows.skills))]
     file = np.asarray(rows.file).astype(np.int64)
@@ -91,10 +92,11 @@ def _with_repeated_hour_told_apart(rows: Rows, student: Index, place: Index, dec
     night = time[repeated] // (24 * 30 * _HOUR)
     order = sorting(student[repeated], night, place[repeated])
     repeated, starts = repeated[order], run_starts(student[repeated][order], night[order])
-    own_night = np.cumsum(starts) - 1
+    own_night = np.cumsum(starts) - 1  # One number for each student and night.
     steps_back = ~starts & (np.diff(time[repeated], prepend=0) < 0)
     so_far = np.cumsum(steps_back)
-    time[repeated] += _HOUR * (so_far > so_far[starts][own_night])
+    is_second_round = so_far > so_far[starts][own_night]
+    time[repeated[is_second_round]] += _HOUR
     is_ambiguous = np.zeros(time.size, np.bool_)
     if decisions.file_order.is_sorted:
         is_ambiguous[repeated] = np.bincount(own_night, steps_back)[own_night] > 1

@@ -38,15 +38,19 @@ class TrainingFile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shelves:
-    """Which file each student goes into. The systems lie end to end, each as wide as its sample, in files."""
+class FilePlan:
+    """Which file each student goes into.
+
+    The systems lie end to end on a line that is measured in files. One with 2.5 files' worth of rows has a `width` of
+    2.5, and its student with the lot 0.4 goes into the file at `start` + 0.4 * 2.5.
+    """
 
     systems: list[str]
     start: NDArray[np.float64]
     width: NDArray[np.float64]
 
     @classmethod
-    def of(cls, sample: TrainingSample) -> Shelves:
+    def of(cls, sample: TrainingSample) -> FilePlan:
         """The folds' samples overlap so much that the largest stands for them all."""
         rows = sample.answers.groupby(["system", "fold"])["responses"].sum().groupby("system").max()
         width = rows.to_numpy(np.float64) / ROWS_PER_FILE
@@ -60,6 +64,7 @@ class Shelves:
         rows = responses.select([name for name in responses.column_names if name in TRAINING.names or is_feature(name)])
         rows = rows.filter(pc.not_equal(rows[TRAINS_FOLDS], 0))
         if len(rows):
+            # The 53 bits of the hash that a double can hold.
             lot = (hash_text(rows["student"], _LOT_SEED) >> np.uint64(11)) / 2.0**53
             system = index_of(rows["system"], self.systems)
             file = np.minimum(self.start[system] + lot * self.width[system], self.n_files - 1)

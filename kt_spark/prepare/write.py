@@ -15,14 +15,14 @@ from kt_core.manifest import StoredFile
 from kt_core.schemas import QUARANTINE, RESPONSES, with_extra_columns
 from kt_core.storage import paths
 from kt_core.storage.workspace import Workspace
-from kt_core.training_sample import TrainingSample, key_of
+from kt_core.training_sample import TrainingSample, has_fold, key_of
 from kt_spark.arrays import columns_of
 from kt_spark.engine.distributed import Distributed
 from kt_spark.engine.exchange import TO_DRIVER, Exchange, Parcel
 from kt_spark.prepare.draw_samples import Sampler
 from kt_spark.prepare.evidence.account import BAD_ROW
 from kt_spark.prepare.examine import Examined
-from kt_spark.prepare.training_files import Shelves, TrainingFile, write_training_file
+from kt_spark.prepare.training_files import FilePlan, TrainingFile, write_training_file
 
 
 def write_responses(
@@ -38,7 +38,7 @@ def write_responses(
     """
     items = [sample.items[["key", "folds"]] for sample in samples]
     skills = [sample.skills[["key", "folds"]] for sample in samples]
-    shelves = Shelves.of(samples[-1]) if sampler else None
+    training = FilePlan.of(samples[-1]) if sampler else None
 
     def marked(responses: pa.Table) -> pa.Table:
         has_no_item = np.asarray(responses["item"].is_null())
@@ -54,22 +54,23 @@ def write_responses(
         for responses in map(marked, tables):  # A task has one block at most.
             path = f"{paths.RESPONSES}/part-{number:05}.{name}.parquet"
             yield from ((TO_DRIVER, file) for file in workspace.write_student_rows(path, responses))
-            if shelves is not None:
-                yield from shelves.send(responses)
+            if training is not None:
+                yield from training.send(responses)
 
-    exchange = Exchange(blocks.map_tasks(write), shelves.n_files if shelves else 0)
+    exchange = Exchange(blocks.map_tasks(write), training.n_files if training else 0)
     written = sorted(exchange.reports(), key=lambda file: file.path)
-    if shelves is None:
+    if training is None:
         return written, []
     return written, exchange.map(partial(write_training_file, workspace, name)).collect()
 
 
 def _seen(responses: pa.Table, column: str, samples: list[pd.DataFrame]) -> NDArray[np.bool_]:
+    """Whether each row's item or skill was met by its own fold, in all of these samples."""
     keys, fold = key_of(responses["system"], responses[column]), np.asarray(responses["fold"])
     is_seen = np.ones(len(responses), np.bool_)
     for met in samples:
         folds = np.append(met["folds"].to_numpy(np.int64), 0)  # The last is for a key that is not listed.
-        is_seen &= folds[pd.Index(met["key"]).get_indexer(keys)] >> fold & 1 == 1
+        is_seen &= has_fold(folds[pd.Index(met["key"]).get_indexer(keys)], fold)
     return is_seen
 
 

@@ -21,8 +21,8 @@ FORGOTTEN = "forgotten"
 NO_LOSS = (BLANK_ROW, AFTER_UNTIL, INACTIVE, FORGOTTEN, "repeated_header", "duplicate", "merged")
 
 
-# A log holds every attempt if it has this many repeated items, and this share, and this many times more of them
-# after wrong answers than after right ones.
+# A log holds every attempt if at least 100 responses, and a tenth of all, repeat the item before; and if a repeat is
+# over 5 times as likely after a wrong answer as after a right one.
 _FEWEST_REPEATS, _LEAST_SHARE_OF_REPEATS, _TIMES_MORE_AFTER_WRONG = 100, 0.1, 5
 
 
@@ -36,7 +36,7 @@ class Sequel(NamedTuple):
 
 @dataclass
 class Account:
-    """Of one system."""
+    """What became of one system's rows."""
 
     dropped: Counter[str] = field(default_factory=Counter)
     dropped_in_window: Counter[str] = field(default_factory=Counter)  # Without the reasons of NO_LOSS.
@@ -66,6 +66,7 @@ class Account:
         self.saw(pa.array([other.earliest, other.latest], pa.int64()))
 
     def saw(self, times: pa.Array) -> None:
+        """Widens `earliest` and `latest` to cover these times."""
         ends = [time for time in (self.earliest, self.latest, *pc.min_max(times).as_py().values()) if time is not None]
         self.earliest, self.latest = min(ends, default=None), max(ends, default=None)
 
@@ -91,7 +92,7 @@ class Account:
 
     @property
     def share_alike(self) -> float:
-        """Of responses whose answer is that of the one before."""
+        """The share of responses whose answer is that of the one before."""
         return sum(n for sequel, n in self.sequels.items() if sequel.is_same_answer) / max(1, self.sequels.total())
 
     def describe(self) -> dict[str, Any]:

@@ -48,10 +48,11 @@ class Clues:
     def count_steps(self, file: NDArray[np.int32], student: Hashes, moment: NDArray[np.float64]) -> None:
         """For rows as they stand in their files."""
         change = np.diff(moment)
-        counts = (file[1:] == file[:-1]) & (np.abs(change) > 0)
-        if counts.any():
+        is_step = (file[1:] == file[:-1]) & (np.abs(change) > 0)
+        if is_step.any():
+            # The three fields of a `Step`, packed into one number.
             kinds = 4 * (file[1:] - file.min()) + 2 * (student[1:] == student[:-1]) + (change > 0)
-            totals = np.bincount(kinds[counts])
+            totals = np.bincount(kinds[is_step])
             for kind in np.flatnonzero(totals).tolist():
                 self.steps[Step(int(file.min()) + kind // 4, bool(kind & 2), bool(kind & 1))] += int(totals[kind])
 
@@ -69,7 +70,8 @@ def file_order(clues: Clues, n_files: int) -> FileOrder:
     directions = {file: _direction(steps) for file, steps in of_file.items()}
     usual = _direction(sum(of_file.values(), Counter()))
     backward = frozenset(file for file in range(n_files) if (directions.get(file) or usual) < 0)
-    return FileOrder(usual != 0 or (any(directions.values()) and all(directions.values())), backward)
+    each_file_is_sorted = bool(directions) and all(directions.values())
+    return FileOrder(usual != 0 or each_file_is_sorted, backward)
 
 
 def _direction(steps: Counter[tuple[bool, bool]]) -> int:
@@ -79,4 +81,4 @@ def _direction(steps: Counter[tuple[bool, bool]]) -> int:
         forward, backward = forward + steps[False, True], backward + steps[False, False]
     if backward >= max(_FEWEST_STEPS, _TIMES_AS_MANY * forward):
         return -1
-    return int(forward >= max(1, _TIMES_AS_MANY * backward))
+    return 1 if forward >= max(1, _TIMES_AS_MANY * backward) else 0

@@ -46,12 +46,12 @@ def _day_first(stated: bool | None, places: dict[Clue, str]) -> bool:
             f"The date at {places[Clue.DAY_FIRST]} has its day first, and that at {places[Clue.MONTH_FIRST]} its "
             "month. Write all dates one way; 2024-01-31 is safest."
         )
-    for clue, shown in ((Clue.DAY_FIRST, True), (Clue.MONTH_FIRST, False)):
-        if clue in places and stated == (not shown):
-            first = "day" if shown else "month"
+    if Clue.DAY_FIRST in places or Clue.MONTH_FIRST in places:
+        shown = Clue.DAY_FIRST in places
+        if stated is not None and stated != shown:
+            clue, first = (Clue.DAY_FIRST, "day") if shown else (Clue.MONTH_FIRST, "month")
             raise InputError(f"{places[clue]}: this date has its {first} first, against day_first. Unset it.")
-        if clue in places:
-            return shown
+        return shown
     if Clue.DAY_OR_MONTH_FIRST in places and stated is None:
         raise InputError(
             f"{places[Clue.DAY_OR_MONTH_FIRST]}: this date could have its day or its month first, and no date in the "
