@@ -225,8 +225,12 @@ class Trial(Record):
 
     @property
     def name(self) -> str:
-        size = [f"students-{self.training_students}"] if self.training_students else []
-        return "-".join(size + [f"repeat-{self.repeat + 1}"] * bool(self.repeat))
+        parts = []
+        if self.training_students:
+            parts.append(f"students-{self.training_students}")
+        if self.repeat:
+            parts.append(f"repeat-{self.repeat + 1}")
+        return "-".join(parts)
 
 
 class Manifest(Record):
@@ -273,7 +277,7 @@ class Manifest(Record):
         prepared = self.stages.prepare
         settings = prepared.settings if prepared else {}
         held_out = [settings[name] for name in ("hold_out", "trains_before") if name in settings]
-        return digest([systems, prepared and prepared.sampled_to, *held_out])
+        return digest([systems, prepared.sampled_to if prepared else None, *held_out])
 
     def forget_report(self) -> None:
         self.stages.report, self.finished, self.status = None, False, None

@@ -18,7 +18,7 @@ def sources_used_by(module: str, is_wanted: Callable[[str], bool]) -> dict[str, 
         if name in sources or (spec := _spec(name)) is None:
             continue
         get_source = getattr(spec.loader, "get_source", None)
-        sources[name] = (get_source and get_source(spec.name)) or ""
+        sources[name] = (get_source(spec.name) or "") if get_source else ""
         imported = _imports(sources[name], spec.parent)
         waiting += [other for other in imported if is_wanted(other.partition(".")[0])]
     return sources

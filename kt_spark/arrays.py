@@ -57,7 +57,10 @@ def codes(text: pa.Array) -> Index:
 def contains(text: pa.Array, characters: str) -> bool:
     """Whether any value may hold one of these ASCII characters. It is far quicker than a look at each value."""
     content = text.buffers()[2]
-    return content is not None and any(mark in content.to_pybytes() for mark in characters.encode())
+    if content is None:
+        return False
+    as_bytes = content.to_pybytes()
+    return any(mark in as_bytes for mark in characters.encode())
 
 
 def plain(table: pa.Table) -> pa.Table:

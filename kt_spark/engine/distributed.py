@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -73,7 +74,7 @@ class Engine(ABC):
 
     def tasks_for(self, rows: int, rows_each: int) -> int:
         """Enough tasks to keep each one small, in whole rounds of the cores."""
-        rounds = max(1, -(-rows // (rows_each * self.cores)))
+        rounds = max(1, math.ceil(rows / (rows_each * self.cores)))
         return min(self.cores * rounds, MAX_TASKS)
 
     def balanced_bundles[Item](

@@ -40,7 +40,9 @@ class Exchange:
         def addressed(sender: int, made: Iterable[Any]) -> Iterator[Parcel]:
             for one in made:
                 destination, part = (TO_DRIVER, one) if isinstance(one, ColdstartError) else one
-                yield (-1 - sender % n_report_tasks if destination == TO_DRIVER else destination), part
+                if destination == TO_DRIVER:  # Reports are shared among the last tasks, which count from the end.
+                    destination = -1 - sender % n_report_tasks
+                yield destination, part
 
         self._shuffled = parcels.map_tasks(addressed).shuffle(destinations + n_report_tasks)
 

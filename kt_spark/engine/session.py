@@ -32,7 +32,7 @@ warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  
 
 
 def is_given() -> bool:
-    """If so, it is theirs to configure and stop."""
+    """Whether spark-submit or the caller provides Spark. If so, it is theirs to configure and stop."""
     return "PYSPARK_GATEWAY_PORT" in os.environ or SparkContext._active_spark_context is not None
 
 
@@ -71,7 +71,9 @@ def check_java() -> None:
 def class_archive() -> Path | None:
     """Where the JVM's loaded classes are kept, which halves its start. It ignores an archive that is out of date."""
     folder = machine.cache_folder()
-    return folder and folder / f"spark-{hashlib.sha256(pyspark.__file__.encode()).hexdigest()[:12]}.jsa"
+    if folder is None:
+        return None
+    return folder / f"spark-{hashlib.sha256(pyspark.__file__.encode()).hexdigest()[:12]}.jsa"
 
 
 def start_embedded(settings: Spark, scratch: Path, sockets: Path) -> SparkContext:

@@ -16,7 +16,9 @@ from kt_spark.logs.files.workbook import log_sheets
 MAX_UNPACKED_BYTES = 4 << 30
 MAX_MEMBERS = 100_000
 _PACKED = (".zip", ".xlsx", ".xlsm", ".xls", ".ods")
+_ZIP_START, _XLS_START = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_IS_ENCRYPTED = 1  # Among the flags of a member.
 _UNPACK = "Unpack it, and name the folder."
 
 
@@ -39,8 +41,8 @@ def _packing(file: LogFile) -> Literal["archive", "workbook"] | None:
     """By content, since some programs give the name of a workbook to plain text."""
     with open_seekable(file) as stream:
         start = stream.read(4)
-        if start != b"PK\x03\x04":
-            return "workbook" if start == b"\xd0\xcf\x11\xe0" else None
+        if start != _ZIP_START:
+            return "workbook" if start == _XLS_START else None
         archive = open_archive(file.stored_file) if file.member is None else zipfile.ZipFile(stream)
     return "workbook" if {"xl/workbook.xml", "content.xml"} & set(archive.namelist()) else "archive"
 
@@ -59,7 +61,7 @@ def _members(file: LogFile, skipped: list[str]) -> list[LogFile]:
         member = replace(file, member=entry.filename, unpacked_size=entry.file_size, partition=partition)
         if not is_data(member.name):
             skipped.append(str(member))
-        elif entry.flag_bits & 1 or entry.compress_type not in _METHODS:
+        elif entry.flag_bits & _IS_ENCRYPTED or entry.compress_type not in _METHODS:
             raise InputError(f"{member} has a password, or is packed by a method that Python lacks. {_UNPACK}")
         else:
             members.append(member)

@@ -20,6 +20,7 @@ from kt_spark.logs.files.listing import LogFile
 from kt_spark.logs.files.streams import ENCODING_ADVICE, MAX_ROW_BYTES, open_bytes, open_text
 
 _SEPARATORS = ",\t;|"
+_KNOWN_NAMES_OF_A_SURE_HEADER = 4
 _QUOTED = '^"(([^"]|"")*)"$'
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
@@ -43,7 +44,7 @@ class Delimited(Container):
                 fields = _split(line, separator)
                 if (score := (count_known(fields), len(fields) > 1)) > best:
                     best, self.header, self.separator, self.header_line = score, fields, separator, number + 1
-            if best[0] >= 4:
+            if best[0] >= _KNOWN_NAMES_OF_A_SURE_HEADER:
                 break
         # DataShop quotes nothing, so a quote there is only something that a student typed.
         self.is_unquoted = self.separator == "\t" and bool(places_of("Anon Student Id", self.header))
@@ -63,7 +64,12 @@ class Delimited(Container):
 
     def batches(self, columns: list[int]) -> Iterator[Batch]:
         names = [str(index) for index in range(len(self.header))]
-        misfits: list[pyarrow.csv.InvalidRow] = []
+        misfits: list[pyarrow.csv.InvalidRow] = []  # Rows with too many or too few fields.
+
+        def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+            misfits.append(row)
+            return "skip"
+
         lines_before = self.share.lines_before
         title_lines = 0 if lines_before else self.header_line - 1
         # Rows are read as bytes, so that text in a column we do not use can be in any encoding.
@@ -78,10 +84,10 @@ class Delimited(Container):
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self.separator,
-                quote_char=not self.is_unquoted and '"',
+                quote_char=False if self.is_unquoted else '"',
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=lambda row: misfits.append(row) or "skip",  # type: ignore[func-returns-value]
+                invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary())),
         )
@@ -90,9 +96,10 @@ class Delimited(Container):
             has_line_breaks = has_line_breaks or any(contains(column, "\n\r") for column in batch.columns)
             places = 1 + title_lines + n_read + np.arange(len(batch))
             n_read += len(batch)
+            # Each row's number also counts the misfits that came before it.
             skipped_at = np.array([row.number for row in misfits], dtype=np.int64) - np.arange(len(misfits))
             rows = lines_before + places + np.searchsorted(skipped_at, places, side="right")
-            start = int(rows.size > 0 and rows[0] == self.header_line)
+            start = 1 if rows.size and rows[0] == self.header_line else 0  # Leaves out the header.
             yield Batch(rows[start:], [self._text(batch[i][start:], i, rows[start:]) for i in columns])
         if self.is_unquoted:
             misfits = self._rejoined(misfits)

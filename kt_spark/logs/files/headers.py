@@ -28,7 +28,7 @@ def bare(column: str) -> str:
 def skill_model_of(column: str) -> str | None:
     """For a column of DataShop's that gives skills."""
     found = _SKILL_MODEL.fullmatch(column)
-    return found and (found[1] or found[2])
+    return (found[1] or found[2]) if found else None
 
 
 def places_of(name: str, header: Sequence[str]) -> list[int]:

@@ -57,9 +57,11 @@ class Json(Container):
             yield from _unwrapped(records, self._wrapper) if self._wrapper else records
 
     def _wrapper_of(self, record: dict[str, Any], depth: int = _DEEPEST_WRAPPER) -> tuple[int, tuple[str, ...]]:
-        """The keys that lead to the records with most known names, as in {"data": [...]}, after that count."""
+        """The most known names that any inner record has, and the keys that lead to it, as in {"data": [...]}."""
         best: tuple[int, tuple[str, ...]] = self._count_known([*record, *_names(record)]), ()
-        for key, value in record.items() if depth else ():
+        if depth == 0:
+            return best
+        for key, value in record.items():
             if (inner := _first_record(value)) is not None:
                 score, path = self._wrapper_of(inner, depth - 1)
                 if score > best[0]:
@@ -206,4 +208,6 @@ def _text(value: Any) -> str | None:
     if type(value) is list:
         parts = [part.get("id") if type(part) is dict else part for part in value]
         return LIST_SEPARATOR.join([str(part) for part in parts if part is not None])
-    return "true" if value is True else "false" if value is False else None
+    if type(value) is bool:
+        return "true" if value else "false"
+    return None

@@ -82,7 +82,8 @@ class LogFile:
     def rough_rows(self) -> int:
         """Good enough to size partitions."""
         size = self.size if self.unpacked_size is None else self.unpacked_size
-        return 1 + size // (6 if self.name.lower().endswith(_COMPRESSED) else 35)
+        bytes_per_row = 6 if self.name.lower().endswith(_COMPRESSED) else 35
+        return 1 + size // bytes_per_row
 
 
 def partition_of(path: str) -> Partition:
@@ -110,7 +111,7 @@ def list_files(logs: list[str], run_folder: Location | None = None) -> Listing:
     """The files of these logs, each once, in order of path, with numbers in paths compared as numbers."""
     found: dict[str, LogFile] = {}
     skipped: list[str] = []
-    own_output = f"{run_folder.resolved()}/" if run_folder else "\0"
+    own_output = (f"{run_folder.resolved()}/",) if run_folder else ()
     for log in logs:
         listing = _list_one(log)
         folders = {file.location.parent.path: file.location.parent for file in listing.files}

@@ -81,7 +81,10 @@ class _Sequences(Container):
             yield batch()
 
     def _completed(self) -> Iterator[tuple[int, Lists]]:
-        """Each history's line, and its lists with student, order and twin."""
+        """Each history's line, and its lists with student, order and twin.
+
+        `twin` is a checksum of the history's skills, which copies of one student share.
+        """
         last_order: Counter[str] = Counter()
         for line, student, lists in self._histories():
             if len(sizes := {len(values) for values in lists.values()}) != 1 or "correct" not in lists:
@@ -106,7 +109,9 @@ def _starts_response(lists: Lists) -> Iterator[bool]:
     skills: set[str] = set()
     for item, skill in zip(lists["item"], lists["skill"], strict=True):
         starts = item != last_item or skill in skills
-        last_item, skills = item, set() if starts else skills
+        if starts:
+            skills = set()
+        last_item = item
         skills.add(skill)
         yield starts
 

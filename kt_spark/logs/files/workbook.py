@@ -60,12 +60,20 @@ def _check_size(file: LogFile) -> None:
         for name in archive.namelist():
             if name.startswith("xl/worksheets/sheet"):
                 extent = re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', archive.open(name).read(4096))
-                width = sum((letter - 64) * 26**k for k, letter in enumerate(extent[1][::-1])) if extent else 0
-                cells = max(cells, width * int(extent[2]) if extent else 0)
+                if extent:
+                    cells = max(cells, _column_number(extent[1]) * int(extent[2]))
     if size > MAX_WORKBOOK_BYTES:
         raise InputError(f"{file} unpacks to over {MAX_WORKBOOK_BYTES >> 20} MB, the limit for a workbook. {_AS_CSV}")
     if cells > MAX_CELLS:
         raise InputError(f"{file} has a sheet that spans over {MAX_CELLS:,} cells, the limit. {_AS_CSV}")
+
+
+def _column_number(letters: bytes) -> int:
+    """A is 1, Z is 26 and AA is 27."""
+    number = 0
+    for letter in letters:
+        number = 26 * number + letter - ord("A") + 1
+    return number
 
 
 def _open(file: LogFile) -> Any:
@@ -100,7 +108,8 @@ class Sheet(Container):
         rows = [list(map(_text, row)) for row in islice(self._rows(), MAX_TITLE_LINES + 1)] or [[]]
         scores = [(count_known(row), sum(map(bool, row)) > 1) for row in rows[:MAX_TITLE_LINES]]
         self.header_row = 1 + scores.index(max(scores))
-        self.header, self.example = [*rows, []][self.header_row - 1 : self.header_row + 1]
+        self.header = rows[self.header_row - 1]
+        self.example = rows[self.header_row] if self.header_row < len(rows) else []
 
     def _rows(self) -> Iterator[list[Any]]:
         return iter(self.sheet.iter_rows()) if self.sheet.end else iter(())

@@ -28,7 +28,7 @@ def _joined(statement: pa.Array, activity: pa.Array) -> pa.Array:
 def xapi_references(log: Columns) -> Columns:
     """What other statements say of a statement: that it was withdrawn, or that it sums them up.
 
-    `context.statement` may point to any statement that gives engine, such as the answer before. It points to a total
+    `context.statement` may point to any statement that gives context, such as the answer before. It points to a total
     only if that statement's activity is also the parent of this one's.
     """
     voided = log["item"].filter(mask(pc.ends_with(log["verb"], "/voided")))

@@ -95,8 +95,8 @@ def match(where: str, header: Sequence[str], example: Sequence[str], search: Col
     from_side_tables = {table.gives for table in format.side_tables} - set(search.named)
     if not {"order", "timestamp"} & {*columns, *from_side_tables}:
         needed.append("order" if "order" in roles else "timestamp")
-    missing = [role for role in needed if role in roles.keys() | {"skill", "item"} and role not in columns]
-    if missing := [role for role in missing if role not in from_side_tables]:
+    sought = {*roles, "skill", "item"} - from_side_tables
+    if missing := [role for role in needed if role in sought and role not in columns]:
         raise _lacks(where, header, example, format, {role: roles.get(role, ()) for role in missing})
     return Layout(format, columns)
 
@@ -158,10 +158,12 @@ def _format(header: Sequence[str], example: Sequence[str], search: ColumnSearch)
     first_values.update(zip(map(bare, header), example, strict=False))
 
     def fits(format: Format) -> bool:
-        column, pattern = format.looks_like or ("", "")
-        return all(bare(name) in first_values for name in format.signature) and bool(
-            not pattern or re.fullmatch(pattern, first_values.get(bare(column), "").strip())
-        )
+        if not all(bare(name) in first_values for name in format.signature):
+            return False
+        if format.looks_like is None:
+            return True
+        column, pattern = format.looks_like
+        return re.fullmatch(pattern, first_values.get(bare(column), "").strip()) is not None
 
     return next(filter(fits, FORMATS))
 

@@ -88,9 +88,9 @@ def read_date(text: str, clock: Clock) -> Date:
 
 def _ends(first: str, middle: str, last: str) -> int:
     is_month = middle.isalpha() or 1 <= int(middle) <= 12
-    return (
-        100 * int(first) + int(last) if len(first) == 2 and is_month and 1 <= int(last) <= 31 else YEAR_CANNOT_BE_FIRST
-    )
+    if len(first) == 2 and is_month and 1 <= int(last) <= 31:
+        return 100 * int(first) + int(last)
+    return YEAR_CANNOT_BE_FIRST
 
 
 def _order_of(first: int, second: int) -> Clue | None:

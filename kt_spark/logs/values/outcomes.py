@@ -14,6 +14,7 @@ from kt_spark.logs.values.ids import canonical
 
 RIGHT, WRONG, HINT, BLANK = "right", "wrong", "hint", "blank"
 BLANK_WORDS = ("na", "n/a", "nan", "null", "none", "#n/a", "\\n", "<na>")
+_SCORE_OF_MEANING: dict[str | None, float] = {RIGHT: 1, WRONG: 0, HINT: 0}
 _WORDS = {
     # The last three of each are a spreadsheet's TRUE and FALSE in German, French and Spanish.
     **dict.fromkeys(("true", "t", "yes", "y", "correct", "right", "wahr", "vrai", "verdadero"), RIGHT),
@@ -44,9 +45,7 @@ def scores_of(text: pa.Array, own: Outcomes, words_of_format: Mapping[str, str])
     encoded = text.dictionary_encode()
     meanings = [*map(meaning_of, encoded.dictionary.to_pylist()), BLANK]
     index = np.asarray(encoded.indices.fill_null(len(meanings) - 1))
-    values = [
-        one if isinstance(one, float) else {RIGHT: 1, WRONG: 0, HINT: 0}.get(one or "", np.nan) for one in meanings
-    ]
+    values = [one if isinstance(one, float) else _SCORE_OF_MEANING.get(one, np.nan) for one in meanings]
     return Scores(
         np.array(values, np.float64)[index],
         np.array([one == HINT for one in meanings])[index],
@@ -55,8 +54,10 @@ def scores_of(text: pa.Array, own: Outcomes, words_of_format: Mapping[str, str])
 
 
 def _meaning_of_number(word: str) -> str | float | None:
+    if "_" in word:  # Python would read 0_1 as 1.
+        return None
     try:
-        number = float(word.replace(",", ".").replace("_", "?"))
+        number = float(word.replace(",", "."))
     except ValueError:
         return None
     if number in (0, 1):

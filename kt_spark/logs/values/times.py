@@ -73,7 +73,7 @@ def _in_zone(wall_clock: pa.Array, zone: str) -> Times:
 
 
 def _as_microseconds(values: Floats) -> pa.Array:
-    unreadable = ~(np.abs(values) < 6e16)
+    unreadable = ~(np.abs(values) < 6e16)  # NaN, or over about 1,900 years from 1970.
     return pa.array(np.rint(np.where(unreadable, 0, values)).astype(np.int64), mask=unreadable)
 
 
