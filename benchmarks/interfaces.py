@@ -1,6 +1,6 @@
 """Seconds for every command, model and format, on a small and a large simulated log. Prints Markdown tables.
 
-python -m benchmarks.interfaces [commands] [models] [formats] [--sizes 50000 1000000]
+python -m benchmarks.interfaces [commands] [studies] [models] [formats] [--sizes 50000 1000000]
 """
 
 import argparse
@@ -33,6 +33,12 @@ def simulated(responses: int) -> pd.DataFrame:
     return coldstart.simulate(responses // RESPONSES_EACH, SKILLS, responses, SEED)
 
 
+def submitted_seconds(job: str, *arguments: Any) -> float:
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    submit = (Path(sysconfig.get_path("scripts"), "spark-submit"), "--conf", "spark.ui.enabled=false")
+    return command_seconds(*submit, JOBS / f"{job}.py", *arguments)
+
+
 def commands(responses: int, folder: Path) -> dict[str, float]:
     log, run, other = folder / "log.parquet", folder / "runs/one", folder / "runs/other"
     sizes = ("--students", responses // RESPONSES_EACH, "--skills", SKILLS, "--responses", responses, "--seed", SEED)
@@ -48,19 +54,45 @@ def commands(responses: int, folder: Path) -> dict[str, float]:
         "history": (run.parent,),
         "mastery": (run, "--model", "bkt", "--out", folder / "mastery.parquet"),
         "check-model": ("bkt",),
+        "status": (run,),
     }
     found = {f"`coldstart {name}`": command_seconds(*COLDSTART, name, *line) for name, line in lines.items()}
-    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
-    submit = (Path(sysconfig.get_path("scripts"), "spark-submit"), "--conf", "spark.ui.enabled=false")
     for name in ("prepare", "fit", "evaluate", "run"):
-        found[f"`spark-submit jobs/{name}.py`"] = command_seconds(*submit, JOBS / f"{name}.py", *lines[name])
+        found[f"`spark-submit jobs/{name}.py`"] = submitted_seconds(name, *lines[name])
     study = partial(coldstart.run, pd.read_parquet(log), run, models="bkt,pfa", overwrite=True)
     found["`coldstart.run`, on a frame"] = seconds(study)
     with coldstart.session():
         study()
         found["`coldstart.run`, again in a session"] = seconds(study)
         found["`coldstart.compare_runs`, in a session"] = seconds(lambda: coldstart.compare_runs(run, other))
+    found["`coldstart forget`"] = command_seconds(*COLDSTART, "forget", other, "--student", 1)
     return found
+
+
+def studies(responses: int, folder: Path) -> dict[str, float]:
+    """A run with each design, through each interface."""
+    frame, log = simulated(responses), str(folder / "log.parquet")
+    frame.assign(school=frame["student_id"] % 40).to_parquet(log)
+    date, first = frame["timestamp"].quantile(0.8).date().isoformat(), str(folder / "first")
+    designs: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "split by school": {"split": "column:school"},
+        "split by time": {"split": f"time:{date}"},
+        "two repeats and two sizes": {"repeats": 2, "training_students": "10,100"},
+        "skills held out": {"hold_out": "skills"},
+        "a night, with a baseline": {"models_from": first, "baseline": first, "since": date},
+    }
+    designs = {name: own | {"models": "bkt,elo", "figure_formats": []} for name, own in designs.items()}
+    found, out = {}, folder / "run"
+    with coldstart.session():
+        coldstart.run(log, first, **designs["plain"])
+        for name, own in designs.items():
+            found[f"{name}, in a session"] = seconds(partial(coldstart.run, log, out, overwrite=True, **own))
+    for name, own in designs.items():
+        line = (log, "--out", out, "--overwrite", *(f"--set={key}={value}" for key, value in own.items()))
+        found[f"{name}, by the command"] = command_seconds(*COLDSTART, "run", *line)
+        found[f"{name}, by spark-submit"] = submitted_seconds("run", *line)
+    return dict(sorted(found.items()))
 
 
 def models(responses: int, _: Path) -> dict[str, float]:
@@ -97,7 +129,7 @@ def formats(responses: int, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (commands, models, formats)}
+    parts = {part.__name__: part for part in (commands, studies, models, formats)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--sizes", type=int, nargs="+", default=[50_000, 1_000_000])
