@@ -12,12 +12,7 @@ from coldstart.report.view import FINDINGS_METRIC, SystemView
 from kt_spark.evaluate.intervals import MIN_STUDENTS
 
 MASTERED, LEAST_GAIN = 0.85, 0.01
-LITTLE_DATA, NO_LEARNING, ALREADY_MASTERED, ON_BOUNDS = FLAGS = (
-    "too little data",
-    "no learning",
-    "already mastered",
-    "BKT on its bounds",
-)
+FLAGS = ("too little data", "no learning", "already mastered", "BKT on its bounds")
 _MISSING = -1
 
 

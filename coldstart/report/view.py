@@ -146,8 +146,8 @@ class SystemView:
     def estimate(self, model: str, span: str, scope: str = "overall", metric: str = FINDINGS_METRIC) -> Estimate:
         return self._lookup("metrics", metric, "model", "opportunities", "scope").get((model, span, scope), Estimate())
 
-    def lead(self, model: str, over: str, span: str, scope: str = "overall", table: str = "differences") -> Estimate:
-        lookup = self._lookup(table, FINDINGS_METRIC, "model", "baseline", "opportunities", "scope")
+    def lead(self, model: str, over: str, span: str, scope: str = "overall") -> Estimate:
+        lookup = self._lookup("differences", FINDINGS_METRIC, "model", "baseline", "opportunities", "scope")
         return _either_way(lookup, model, over, span, scope)
 
     def lead_change(self, model: str, over: str, scope: str = "overall", table: str = "lead_changes") -> Estimate:
