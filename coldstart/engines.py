@@ -18,6 +18,7 @@ from kt_core.shipping import copy_packages
 from kt_core.storage.sharing import Landmark
 from kt_ray.engine import cluster
 from kt_ray.models.neural.base import NeuralModel
+from kt_ray.models.tuned import candidates_of
 
 if TYPE_CHECKING:
     from kt_ray.models.base import Model
@@ -137,19 +138,15 @@ def _scratch_for_sockets(cleanup: ExitStack) -> Path:
     return _scratch(cleanup, None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp")
 
 
-def _candidates(model: Model) -> Sequence[Model]:
-    return getattr(model, "candidates", [model])
-
-
 def _modules_needed_by(models: Sequence[Model]) -> list[str]:
     modules = ["kt_ray.tasks.fit", "kt_ray.tasks.predict"]
-    if any(isinstance(_candidates(model)[0], NeuralModel) for model in models):
+    if any(isinstance(candidates_of(model)[0], NeuralModel) for model in models):
         modules.append("kt_ray.models.neural.training")
     return modules
 
 
 def _packages_of(tasks: Sequence[Task]) -> list[str]:
     """Ours, and those of the user's own models. A class from a script or notebook travels by value."""
-    models = [one for task in tasks for model in task.models for one in _candidates(model)]
+    models = [one for task in tasks for model in task.models for one in candidates_of(model)]
     theirs = {type(model).__module__.partition(".")[0] for model in models} - {"__main__", "kt_ray"}
     return ["kt_core", "kt_ray", *(["coldstart", *sorted(theirs)] if theirs else [])]

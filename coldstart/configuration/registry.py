@@ -18,7 +18,7 @@ from kt_core.errors import SettingsError, suggest
 from kt_core.manifest import ModelDescription
 from kt_core.settings import Settings
 from kt_ray.models.base import Model
-from kt_ray.models.tuned import Tuned
+from kt_ray.models.tuned import Tuned, candidates_of
 
 _MAX_CANDIDATES = 64
 
@@ -50,10 +50,6 @@ def named_models(settings: Settings, given: Mapping[str, Model]) -> dict[str, Mo
     return {name: build_model(name, own) for name, own in wanted.items() if name not in given} | dict(given)
 
 
-def _candidates(model: Model) -> tuple[Model, ...]:
-    return model.candidates if isinstance(model, Tuned) else (model,)
-
-
 def _catalog_name(model_class: type[Model]) -> str:
     """A run stores this, and not a built-in class's path, so that classes can move."""
     path = f"{model_class.__module__}:{model_class.__qualname__}"
@@ -62,12 +58,12 @@ def _catalog_name(model_class: type[Model]) -> str:
 
 def own_code_of(model: Model) -> OwnCode | None:
     """None for a built-in model."""
-    first = _candidates(model)[0]
+    first = candidates_of(model)[0]
     return None if _catalog_name(type(first)) in BUILT_IN else OwnCode(first)
 
 
 def describe(model: Model, own_code: OwnCode | None) -> ModelDescription:
-    candidates = _candidates(model)
+    candidates = candidates_of(model)
     model_class = type(candidates[0])
     if hidden := vars(candidates[0]).keys() - {*_settings_of(model_class)}:
         raise SettingsError(

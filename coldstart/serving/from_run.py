@@ -16,7 +16,7 @@ from kt_core.manifest import Manifest
 from kt_core.settings import Settings
 from kt_core.storage.run_folder import RunFolder
 from kt_core.training_sample import TrainingSample, key_of
-from kt_ray.tasks.saving import ALL_STUDENTS, load_part
+from kt_ray.tasks.saving import ALL_STUDENTS, load_part, predicting_parts
 from kt_spark.logs.formats.declarations import ANONYMOUS_FORMATS
 
 
@@ -28,7 +28,7 @@ def model_of(folder: RunFolder, manifest: Manifest, name: str, system: str | Non
     if system is None or system not in systems:
         raise SettingsError(f"Each system has its own {name}: name one, with system=. {suggest(system or '', systems)}")
     model, settings = restore(name, saved.fit.description), settle({}, source.manifest.settings)
-    parts = [part for part in saved.fit.parts if part.system == system and part.folds != (ALL_STUDENTS,)]
+    parts = predicting_parts(saved, system)
     fits = {key: one for part in parts for key, one in load_part(saved, model, part).items() if key[1] != ALL_STUDENTS}
     facts, log = systems[system], source.manifest.inputs[systems[system].input]
     named = settings.readings()[facts.input].columns.model_copy(update={"system": None, "fold": None})

@@ -18,6 +18,7 @@ from kt_ray.models.base import Model, validation_score
 from kt_ray.models.check_logs import STUDENTS, example_log
 from kt_ray.models.fitted import Fitted, fit
 from kt_ray.models.histories import BREAK_SECONDS, UNKNOWN, Histories
+from kt_ray.models.tuned import candidates_of
 
 Rows = NDArray[np.int64]
 
@@ -131,8 +132,7 @@ def _without_items_or_times(log: Histories) -> Histories:
 
 def _cuts_of_a_long_history(model: Model) -> Rows:
     """Any whole number among the model's settings may be the length of a window or chunk."""
-    candidates = getattr(model, "candidates", [model])
-    settings = [getattr(one, field.name) for one in candidates if is_dataclass(one) for field in fields(one)]
+    settings = [getattr(one, field.name) for one in candidates_of(model) if is_dataclass(one) for field in fields(one)]
     own = {value for value in settings if type(value) is int and _EVERY_RESPONSE_UP_TO / 2 < value <= _LONGEST_WINDOW}
     ends = [end for window in _USUAL_WINDOWS for end in range(window, _LONG_HISTORY, window)]
     ends += [times * window for window in own for times in (1, 2)]

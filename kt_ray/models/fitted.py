@@ -75,7 +75,7 @@ class Fitted:
         if known.any():
             made = self._checked(data.where(known))
             p[known] = made.p
-            mastered[known] = np.nan if made.p_mastered is None else made.p_mastered
+            mastered[known] = _mastered_or_nan(made)
         return Prediction(p, mastered)
 
     def predict_into(
@@ -83,7 +83,7 @@ class Fitted:
     ) -> None:
         """Predict some students of `data`, whose row t stands at `rows[t]` in the two outputs."""
         made, own = self.predict(data.select(students)), rows[data.rows_of(students)[0]]
-        p[own], p_mastered[own] = made.p, np.nan if made.p_mastered is None else made.p_mastered
+        p[own], p_mastered[own] = made.p, _mastered_or_nan(made)
 
     def _checked(self, data: Histories) -> Prediction:
         made = self.model.predict(self.weights, data)
@@ -121,14 +121,17 @@ class NumbersBySkill:
         made = model.predict({name: values[cell] for name, values in self.values.items()}, data)
         known = np.repeat(self.is_fitted[cell], np.diff(data.offsets))
         _check_probabilities(model, made.p[known], int(known.sum()))
-        mastered = np.nan if made.p_mastered is None else made.p_mastered
-        return Prediction(np.where(known, made.p, np.nan), np.where(known, mastered, np.nan))
+        return Prediction(np.where(known, made.p, np.nan), np.where(known, _mastered_or_nan(made), np.nan))
 
 
 def predictor_of(model: Model, weights: Weights) -> RowPredictor:
     """A subclass that writes its own `predict` must not be served by the `predictor` of its parent."""
     owner = next(kind for kind in type(model).__mro__ if {"predict", "predictor"} & vars(kind).keys())
     return model.predictor(weights) if "predictor" in vars(owner) else Model.predictor(model, weights)
+
+
+def _mastered_or_nan(made: Prediction) -> NDArray[np.float64] | float:
+    return np.nan if made.p_mastered is None else made.p_mastered
 
 
 def _check_probabilities(model: Model, p: NDArray[np.float64], n_rows: int) -> None:

@@ -14,7 +14,7 @@ from kt_ray.models.histories import Histories
 _VALIDATION_SHARE = 0.2
 
 
-def _of_candidates(name: str) -> Any:
+def _of_first_candidate(name: str) -> Any:
     return property(lambda self: getattr(self.candidates[0], name))
 
 
@@ -25,13 +25,13 @@ class Tuned(Model):
     candidates: tuple[Model, ...]
 
     # What a model says of itself is the same for all candidates, since they are of one class.
-    per_skill = _of_candidates("per_skill")
-    uses_gpu = _of_candidates("uses_gpu")
-    predicts_on_gpu = _of_candidates("predicts_on_gpu")
-    predicts_new_skills = _of_candidates("predicts_new_skills")
-    predicts_rows_apart = _of_candidates("predicts_rows_apart")
-    by_skill = _of_candidates("by_skill")
-    by_item = _of_candidates("by_item")
+    per_skill = _of_first_candidate("per_skill")
+    uses_gpu = _of_first_candidate("uses_gpu")
+    predicts_on_gpu = _of_first_candidate("predicts_on_gpu")
+    predicts_new_skills = _of_first_candidate("predicts_new_skills")
+    predicts_rows_apart = _of_first_candidate("predicts_rows_apart")
+    by_skill = _of_first_candidate("by_skill")
+    by_item = _of_first_candidate("by_item")
 
     def bounds(self) -> dict[str, tuple[float, float]]:
         """Those that all candidates share."""
@@ -54,3 +54,8 @@ class Tuned(Model):
 
     def predictor(self, weights: Weights) -> RowPredictor:
         return predictor_of(self.candidates[int(weights["candidate"])], weights)
+
+
+def candidates_of(model: Model) -> tuple[Model, ...]:
+    """The models that a tuned model chooses among. Any other model is its own only candidate."""
+    return model.candidates if isinstance(model, Tuned) else (model,)

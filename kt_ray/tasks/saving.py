@@ -57,9 +57,14 @@ def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fit
     ]
 
 
+def predicting_parts(saved: SavedFit, system: str) -> list[FitPart]:
+    """The system's parts, without any that holds only the fit on all students."""
+    return [part for part in saved.fit.parts if part.system == system and part.folds != (ALL_STUDENTS,)]
+
+
 def load(saved: SavedFit, model: Model, system: str) -> Fits | NumbersBySkill:
     """All that predicting needs, in its quickest form."""
-    parts = [part for part in saved.fit.parts if part.system == system and part.folds != (ALL_STUDENTS,)]
+    parts = predicting_parts(saved, system)
     if predicts_all_skills_at_once(model):
         numbers = pa.concat_tables([PARAMETERS.empty_table(), *(read_parameters(saved, part) for part in parts)])
         if len(numbers):
