@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from coldstart import console
 from coldstart.monitoring.history import run_folders
+from coldstart.monitoring.known_students import has_loose_ids
 from coldstart.monitoring.window import microseconds
 from kt_core.errors import RunFolderError
 from kt_core.manifest import Fit, Manifest, Output, PrepareStage, StoredFile
@@ -76,7 +77,7 @@ class _Erasure:
         self._draft = draft = Draft(self._folder)
         draft.discard_work()  # What a command left when it was cut short may have the rows too.
         manifest, prepared = draft.manifest, draft.manifest.stages.prepare
-        self._are_loose = any(log.rules.get("ids") == "loose" for log in manifest.inputs.values())
+        self._are_loose = has_loose_ids(manifest)
         layout = prepared and prepared.layout()
         if prepared is not None:
             if responses := self._rewrite(prepared).get(paths.RESPONSES):

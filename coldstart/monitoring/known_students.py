@@ -24,6 +24,11 @@ from kt_spark.prepare.evidence.spellings import Spellings
 from kt_spark.prepare.examine import Examined
 
 
+def has_loose_ids(manifest: Manifest) -> bool:
+    """Whether the run read any log with `ids=loose`."""
+    return any(log.rules.get("ids") == "loose" for log in manifest.inputs.values())
+
+
 class KnownStudents:
     def __init__(self, folder: RunFolder, manifest: Manifest) -> None:
         assert manifest.stages.prepare is not None
@@ -46,8 +51,7 @@ class KnownStudents:
         for account in log.accounts.values():
             ids.add(account.student_ids)
         setting = log.source.reader.reading.ids
-        were_loose = any(facts.rules.get("ids") == "loose" for facts in self._manifest.inputs.values())
-        if respelled and (setting != "exact" or were_loose) and not ids.is_coincidence(respelled):
+        if respelled and (setting != "exact" or has_loose_ids(self._manifest)) and not ids.is_coincidence(respelled):
             raise InputError(
                 f"{respelled:,} student ids differ from those in {self._folder} only in case or leading zeros, so they "
                 "could meet a model that was trained on them. Write the ids as they were, or fit the models again "

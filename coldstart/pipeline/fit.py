@@ -87,8 +87,7 @@ def _without_newer_settings(asked: dict[str, Any], stored: dict[str, Any]) -> di
 
 def _fit_id(run: OpenRun, name: str, request: ModelRequest) -> str:
     """A digest of everything that a model's predictions depend on."""
-    prepared = run.require(run.manifest.stages.prepare, "prepare")
-    return digest([name, request.settings, request.own_code, release_digest(), prepared.id, run.manifest.basis()])
+    return digest([name, request.settings, request.own_code, release_digest(), run.prepared.id, run.manifest.basis()])
 
 
 def _reason_to_redo(run: OpenRun, name: str, request: ModelRequest | None) -> str | None:
@@ -124,7 +123,7 @@ def _new_fit(run: OpenRun, name: str, request: ModelRequest) -> Fit:
     return Fit(
         id=_fit_id(run, name, request),
         basis=run.manifest.basis(),
-        layout=run.require(run.manifest.stages.prepare, "prepare").layout(),
+        layout=run.prepared.layout(),
         kind=request.kind,
         settings=request.settings,
         description=request.description,

@@ -14,7 +14,7 @@ from coldstart.monitoring.saved_models import SourceRun
 from coldstart.monitoring.window import Window
 from coldstart.pipeline.release import versions
 from kt_core.errors import InputError, RunFolderError, SettingsError, SetupError
-from kt_core.manifest import Manifest, Stage
+from kt_core.manifest import Manifest, PrepareStage, Stage
 from kt_core.settings import Settings
 from kt_core.storage.draft import UNLISTED, Draft
 from kt_core.storage.location import Location
@@ -42,6 +42,11 @@ class OpenRun:
     @property
     def manifest(self) -> Manifest:
         return self.draft.manifest
+
+    @property
+    def prepared(self) -> PrepareStage:
+        """The finished prepare stage. It is an error if there is none."""
+        return self.require(self.manifest.stages.prepare, "prepare")
 
     def require[AnyStage: Stage](self, stage: AnyStage | None, name: str) -> AnyStage:
         if stage is None:

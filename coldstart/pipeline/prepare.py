@@ -102,7 +102,7 @@ def _identity(run: OpenRun) -> dict[str, Any]:
 
 def require_prepared(run: OpenRun) -> None:
     """For a later stage run by itself, whose flags may not change what was prepared."""
-    if changed := differences(run.require(run.manifest.stages.prepare, "prepare").settings, _identity(run)):
+    if changed := differences(run.prepared.settings, _identity(run)):
         raise SettingsError(f"{'; '.join(changed)}. That changes the responses: run `coldstart prepare --overwrite`.")
 
 

@@ -42,14 +42,14 @@ def read_census(folder: RunFolder, manifest: Manifest) -> pd.DataFrame:
 def whole_files(run: OpenRun) -> list[StoredFile]:
     """Those of `responses/`, once they are known to be as they were written."""
     run.require_student_rows()
-    files = run.require(run.manifest.stages.prepare, "prepare").within(paths.RESPONSES)
+    files = run.prepared.within(paths.RESPONSES)
     run.folder.check(files)
     return files
 
 
 def stored_blocks(run: OpenRun) -> Distributed[pa.Table]:
     blocks = StoredResponses(run.folder, whole_files(run)).blocks(run.engines.spark())
-    return blocks.map(by_student) if run.require(run.manifest.stages.prepare, "prepare").format_version == 1 else blocks
+    return blocks.map(by_student) if run.prepared.format_version == 1 else blocks
 
 
 def write_again(run: OpenRun, stage: PrepareStage, blocks: Distributed[pa.Table]) -> None:
@@ -95,7 +95,7 @@ def write(
 
 def redraw_samples_if_changed(run: OpenRun) -> None:
     """`max_training_responses` is a setting of the fit stage, which may be run when the logs are long gone."""
-    stored = run.require(run.manifest.stages.prepare, "prepare")
+    stored = run.prepared
     budget = _budget_if_it_binds(run, _sampler(run, read_census(run.folder, run.manifest)))
     if budget == stored.sampled_to and stored.format_version == FORMAT_VERSION:
         return

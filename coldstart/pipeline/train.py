@@ -41,7 +41,7 @@ def train(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]], again: b
 
 
 def _tasks(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]]) -> list[FitTask]:
-    manifest, prepared = run.manifest, run.require(run.manifest.stages.prepare, "prepare")
+    manifest, prepared = run.manifest, run.prepared
     run.require_student_rows()
     run.folder.check(prepared.within(paths.TRAINING))
     by_skill = list(plan_skills(read_census(run.folder, manifest), manifest.systems))

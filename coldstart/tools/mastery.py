@@ -27,6 +27,7 @@ from kt_core.storage.workspace import Workspace
 from kt_core.training_sample import TrainingSample
 from kt_ray.tasks.predict import Predictor, PredictReceipt
 from kt_ray.tasks.states import StatesTask
+from kt_spark.prepare.evidence.account import INACTIVE
 
 
 def write_mastery(run: str, model: str, out: str, raw: Raw, overwrite: bool = False) -> int:
@@ -59,7 +60,7 @@ def write_mastery(run: str, model: str, out: str, raw: Raw, overwrite: bool = Fa
 def _check_has_everyone(folder: RunFolder, manifest: Manifest) -> None:
     if manifest.pruned:
         raise RunFolderError(f"{folder} was pruned, so it has no responses. Name the log after it.")
-    if left_out := manifest.rows.dropped.get("student_not_in_window"):
+    if left_out := manifest.rows.dropped.get(INACTIVE):
         console.say(f"This run left out {left_out:,} rows of students not in its window. Name the log to get them too.")
 
 
