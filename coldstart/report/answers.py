@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from coldstart.monitoring.window import day
 from coldstart.report.study_findings import listed
-from coldstart.report.view import FALLBACK_TO_WITHHOLD, SystemView
+from coldstart.report.view import SystemView
 from kt_core.ranges import parse_range
 from kt_core.settings import DEFAULT_SYSTEM
 
@@ -22,16 +22,14 @@ def data_name(view: SystemView) -> str:
     """The system's name; or, if the user gave none, its log's."""
     if view.system != DEFAULT_SYSTEM:
         return view.system
-    ledger = view.results.ledger
-    first, *others = ledger.inputs[ledger.systems[view.system].input].logs
+    first, *others = view.results.ledger.inputs[view.facts.input].logs
     if first.startswith(("sql:", "table:global_temp.")) or first.endswith("/frame.parquet"):
         return "your data"
     return first.rstrip("/").rpartition("/")[2] + (f" and {len(others):,} more" if others else "")
 
 
 def data_sentence(view: SystemView) -> str:
-    ledger = view.results.ledger
-    facts, window = ledger.systems[view.system], ledger.window
+    facts, window = view.facts, view.results.ledger.window
     everything = {"model": view.models[0], "metric": "base_rate", "opportunities": "all"}
     (overall,) = view.records("metrics", scope="overall", **everything)
     n_skills = len(view.table("metrics", scope="skill", **everything))
@@ -50,7 +48,7 @@ def attempts(span: str) -> str:
 
 
 def answers(view: SystemView) -> list[Answer]:
-    if view.fallback_share >= FALLBACK_TO_WITHHOLD:
+    if view.has_too_much_fallback:
         return []
     return [
         _answer(view, f"For first attempts ({attempts(view.early)})", view.early),
@@ -70,8 +68,7 @@ def _answer(view: SystemView, question: str, span: str) -> Answer:
     pairs = f"Given a right and a wrong answer, {view.name(best)} picks the right one {score.value:.1%} of the time"
     if not others:
         return Answer(question, view.name(best), "It is the only model in this run.", f"{pairs}.")
-    level = [other for other in others if not view.lead(best, other, span).excludes_zero]
-    if level:
+    if level := view.level_with_best(span):
         choice = listed([view.name(name) for name in (best, *level)], "or")
         how_sure = "These are too close to call: which of them comes first could be luck."
     else:

@@ -58,6 +58,10 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     return list(json.loads(frame.to_json(orient="records", double_precision=5, date_format="iso")))
 
 
+def _estimate_tooltips() -> list[Spec]:
+    return [{"field": name, "type": "quantitative", "format": ".3f"} for name in ("value", "low", "high")]
+
+
 def curves(
     rows: pd.DataFrame,
     styles: Styles,
@@ -70,8 +74,7 @@ def curves(
     colour, shape = styles.palette.encodings(styles.models)
     y = {"type": "quantitative", "title": y_title, "scale": {"zero": False}}
     x = {"field": "x", **x}
-    numbers = [{"field": name, "type": "quantitative", "format": ".3f"} for name in ("value", "low", "high")]
-    tooltip = [{"field": "model"}, {key: x[key] for key in ("field", "type", "title")}, *numbers]
+    tooltip = [{"field": "model"}, {key: x[key] for key in ("field", "type", "title")}, *_estimate_tooltips()]
     line = {"x": x, "y": {"field": "value", **y}, "color": colour}
     layers = [
         {
@@ -119,11 +122,10 @@ def dots(rows: pd.DataFrame, styles: Styles, title: str, x_title: str) -> Spec:
         "axis": {"labelLimit": 150, "grid": True, "tickBand": "extent"},
     }
     place = {"y": y, "yOffset": {"field": "model", "sort": colour["scale"]["domain"]}, "color": colour}
-    numbers = [{"field": name, "type": "quantitative", "format": ".3f"} for name in ("value", "low", "high")]
     point = {
         "x": {"field": "value", **x},
         "shape": shape,
-        "tooltip": [{"field": "label"}, {"field": "model"}, *numbers],
+        "tooltip": [{"field": "label"}, {"field": "model"}, *_estimate_tooltips()],
     }
     return {
         "title": title,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from coldstart.configuration.catalog import EXPLANATION
 from coldstart.report import study_findings
 from coldstart.report.cells import Estimate
-from coldstart.report.view import FALLBACK_TO_WITHHOLD, FINDINGS_METRIC, SystemView
+from coldstart.report.view import FINDINGS_METRIC, SystemView
 from kt_core.ranges import parse_range
 
 _FALLBACK_TO_MENTION = 0.01  # Of the rows.
@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 
 
 def findings(view: SystemView) -> list[Finding]:
-    if view.fallback_share >= FALLBACK_TO_WITHHOLD:
+    if view.has_too_much_fallback:
         return [
             Finding(
                 "answer",
@@ -75,7 +75,7 @@ def _on_new_skills(view: SystemView) -> str:
 
 def _cure(view: SystemView) -> str:
     """On the top skills, where a skill's own ease plays no part, as in the paper."""
-    span = view.singles[0] if view.singles else view.early
+    span = view.first_span
     gain = view.lead("bkt-prior", "bkt", span, "top_skills")
     start = (
         f"At opportunity {span} of the top skills, starting each skill from the student's answers on the others "
@@ -107,7 +107,7 @@ def _best(view: SystemView, span: str) -> str:
         return f"{start} the data cannot tell any model from chance ({view.name(best)}: {score})."
     if len(ranking) == 1:
         return f"{start} {view.name(best)} has {score}."
-    level = [other for other in ranking[1:] if not view.lead(best, other, span).excludes_zero]
+    level = view.level_with_best(span)
     lead = view.lead(best, ranking[1], span)
     if level:
         undecided = f"{start} the data cannot tell {view.name(best)} from {' or '.join(map(view.name, level))}"
@@ -173,7 +173,7 @@ def _equivalence(view: SystemView) -> str:
 
 
 def _explanation(view: SystemView) -> str:
-    span = view.singles[0] if view.singles else view.early
+    span = view.first_span
     skills, item, both, memory = (view.lead(model, over, span) for model, over, _ in EXPLANATION)
     gap = view.lead("lr-skills", "lr-item", span)
     larger = "other skills matter more" if gap.value > 0 else "the item matters more"

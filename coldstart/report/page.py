@@ -93,7 +93,7 @@ def _system(view: SystemView, tables: dict[str, Table], n_systems: int) -> dict[
         answers=answers(view),
         findings=findings(view),
         models={titles[model]: description_of(model) for model in view.models},
-        notes=ledger.systems[view.system].notes,
+        notes=view.facts.notes,
         tables=shown,
         charts=specs,
         skills=listed,

@@ -18,7 +18,7 @@ _MOST_NAMED = 3
 
 def design(view: SystemView) -> str:
     ledger = view.results.ledger
-    facts, window = ledger.systems[view.system], ledger.window
+    facts, window = view.facts, ledger.window
     column = Settings.model_construct(split=ledger.settings.get("split", "students")).split_column
     kinds = {fit.kind for fit in ledger.fits.values()}
     if kinds == {"given"}:

@@ -244,7 +244,7 @@ def bounds(view: SystemView) -> Table:
 
 
 def account(view: SystemView) -> Table:
-    return Table("rows", "The account of rows", account_of(view.results.ledger.systems[view.system]))
+    return Table("rows", "The account of rows", account_of(view.facts))
 
 
 def account_of(system: SystemFacts) -> pd.DataFrame:
@@ -257,15 +257,14 @@ def account_of(system: SystemFacts) -> pd.DataFrame:
 
 
 def fits(view: SystemView) -> Table:
-    ledger = view.results.ledger
-    share = ledger.systems[view.system].training_share
+    share = view.facts.training_share
     trained_on = {
         "fitted": "all training students" if share == 1 else f"a sample of {share:.0%} of the responses",
         "frozen": "saved models",
         "given": "predictions given",
     }
     rows = []
-    for model, fit in ledger.fits.items():
+    for model, fit in view.results.ledger.fits.items():
         own = fit.systems.get(view.system)
         rows.append(
             {
@@ -306,7 +305,7 @@ def verdicts(views: list[SystemView]) -> Table:
             row |= {f"lead {_at(span)}": view.lead(model, over, span) for span in (view.early, view.late)}
         choices = [answer.choice for answer in answers(view)] or ["Cannot tell"] * 2
         row |= {f"best {_at(span)}": choice for span, choice in zip((view.early, view.late), choices, strict=True)}
-        rows.append(row | {"responses": view.results.ledger.systems[view.system].scored})
+        rows.append(row | {"responses": view.facts.scored})
     titles = views[0].palette.titles
     title = f"The lead of {titles[model]} over {titles[over]} in each system" if model else "The systems"
     return Table("verdicts", title, pd.DataFrame(rows))

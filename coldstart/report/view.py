@@ -18,13 +18,14 @@ from coldstart.report.cells import Estimate
 from coldstart.report.model_names import Palette
 from coldstart.run_tables import RunTables
 from kt_core.grouping import Index
+from kt_core.manifest import SystemFacts
 from kt_core.ranges import single_opportunities
 from kt_spark.evaluate.intervals import MIN_CLUSTERS
 
 FINDINGS_METRIC = "auc_within_fold"
 LONGEST_CURVE = 20
 # From this share of rows with the fallback, nothing is concluded about the models.
-FALLBACK_TO_WITHHOLD = 0.5
+_FALLBACK_TO_WITHHOLD = 0.5
 _USUAL_CHALLENGERS = ("dkvmn", "boost", "simplekt", "dkt")
 
 
@@ -88,8 +89,18 @@ class SystemView:
     def name(self, model: str) -> str:
         return self.palette.titles[model] if self._uses_titles else model
 
+    @property
+    def facts(self) -> SystemFacts:
+        return self.results.ledger.systems[self.system]
+
+    @property
+    def first_span(self) -> str:
+        """The first opportunity that is reported alone; or, if none is, the early range."""
+        return self.singles[0] if self.singles else self.early
+
     @cached_property
     def explains(self) -> bool:
+        """Whether the run has all the models that `--explain` fits."""
         return all(name in self.results.models for *pair, _ in EXPLANATION for name in pair)
 
     @cached_property
@@ -107,11 +118,16 @@ class SystemView:
 
     @property
     def has_too_few_clusters(self) -> bool:
-        return (self.results.ledger.systems[self.system].clusters or MIN_CLUSTERS) < MIN_CLUSTERS
+        return 0 < (self.facts.clusters or 0) < MIN_CLUSTERS
 
     @property
     def fallback_share(self) -> float:
         return max(self.fallback_shares.values(), default=0.0)
+
+    @property
+    def has_too_much_fallback(self) -> bool:
+        """Whether so many rows got the fallback that the models cannot be judged."""
+        return self.fallback_share >= _FALLBACK_TO_WITHHOLD
 
     def table(self, name: str, **equal: Any) -> pd.DataFrame:
         """This system's rows of a table, where each named column has the value given, or one of a list."""
@@ -161,7 +177,7 @@ class SystemView:
             self.lead_change(model, self.reference, scope),
             self.lead(model, self.reference, self.early, scope),
         )
-        if self.fallback_share >= FALLBACK_TO_WITHHOLD:
+        if self.has_too_much_fallback:
             return "cannot tell"
         signs = [one.value > 0 for one in (change, early) if one.excludes_zero]
         return "no" if not all(signs) else "yes" if len(signs) == 2 else "cannot tell"
@@ -174,6 +190,11 @@ class SystemView:
         """The models whose estimate is defined, best first."""
         values = {name: self.estimate(name, span).value for name in self.models}
         return sorted((name for name, value in values.items() if not math.isnan(value)), key=lambda name: -values[name])
+
+    def level_with_best(self, span: str) -> list[str]:
+        """The other models of the ranking that the best one does not clearly lead."""
+        best, *others = self.ranking(span)
+        return [other for other in others if not self.lead(best, other, span).excludes_zero]
 
     @cached_property
     def reference(self) -> str:
