@@ -77,11 +77,9 @@ class RunTables:
     @property
     def trials(self) -> dict[str, RunTables]:
         """Each further repeat and training size by its name, such as `repeat-2`, with tables of its own."""
-        folders = {
-            trial.name: RunFolder(self.folder.root / trial.folder)
-            for trial in self.ledger.trials
-            if not self.ledger.pruned
-        }
+        if self.ledger.pruned:
+            return {}
+        folders = {trial.name: RunFolder(self.folder.root / trial.folder) for trial in self.ledger.trials}
         return {name: RunTables(folder, folder.read_manifest()) for name, folder in folders.items()}
 
     @property
@@ -121,11 +119,13 @@ class RunTables:
 
     def _read_file(self, name: str, stage: Stage, file: StoredFile, options: dict[str, Any]) -> pa.Table:
         table = self.folder.read_table(file, **options)
-        if stage.format_version == 1 and name == "parameters":
+        if stage.format_version != 1:
+            return table
+        if name == "parameters":
             return version_1.parameters(table, self.ledger.fits)
-        if stage.format_version == 1 and name == paths.PREDICTIONS:
+        if name == paths.PREDICTIONS:
             return version_1.predictions(table)
-        if stage.format_version == 1 and name in (*RESULT_TABLES, "changes"):
+        if name in (*RESULT_TABLES, "changes"):
             return version_1.result_table(table, RESULT_TABLES.get(name, CHANGES))
         return table
 

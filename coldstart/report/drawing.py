@@ -1,5 +1,6 @@
 """Charts as SVG, PNG and PDF. vl-convert holds Python's lock while it draws, so this is done in other processes."""
 
+import math
 import os
 import pickle
 import subprocess
@@ -36,7 +37,7 @@ def drawing(specs: dict[str, Any], formats: Sequence[str]) -> Iterator[Callable[
     command = [sys.executable, "-P", "-m", __name__, *formats]
     charts = list(specs.items())
     processes: list[subprocess.Popen[bytes]] = []
-    n_processes = min(cores(), -(-len(charts) // _CHARTS_PER_PROCESS))
+    n_processes = min(cores(), math.ceil(len(charts) / _CHARTS_PER_PROCESS))
 
     def finished_files() -> dict[str, bytes]:
         files: dict[str, bytes] = {}
@@ -49,10 +50,10 @@ def drawing(specs: dict[str, Any], formats: Sequence[str]) -> Iterator[Callable[
 
     with ExitStack() as cleanup:
         for k in range(n_processes):
-            orders = cleanup.enter_context(TemporaryFile())
-            pickle.dump(dict(charts[k::n_processes]), orders)
-            orders.seek(0)
-            pipes: dict[str, Any] = {"stdin": orders, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            job = cleanup.enter_context(TemporaryFile())
+            pickle.dump(dict(charts[k::n_processes]), job)
+            job.seek(0)
+            pipes: dict[str, Any] = {"stdin": job, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             processes.append(cleanup.enter_context(subprocess.Popen(command, env=environment, **pipes)))
             cleanup.callback(processes[-1].kill)
         yield finished_files

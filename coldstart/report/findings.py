@@ -50,7 +50,7 @@ def findings(view: SystemView) -> list[Finding]:
         found.append(("attempts", "Where the lead comes from.", _explanation(view)))
     if view.fallback_share >= _FALLBACK_TO_MENTION:
         found.append(("new", "New skills.", f"{_fallback(view)} {_on_new_skills(view)}"))
-    return [Finding(*one) for one in found if one[-1]]
+    return [Finding(section, heading, text) for section, heading, text in found if text]
 
 
 def _fallback(view: SystemView) -> str:
@@ -160,16 +160,16 @@ def _share(view: SystemView) -> str:
 
 
 def _equivalence(view: SystemView) -> str:
-    for row in view.of_pair("equivalence", str(view.leader), view.reference, scope="overall").itertuples():
-        margin = f"{row.margin:g} AUC"
-        if row.verdict == "equivalent":
-            return (
-                f"They are equivalent, within {margin}, from opportunity {row.from_opportunity:.0f} to {row.through}."
-            )
-        if row.verdict == "different":
-            return f"At opportunity {row.through} they still differ by more than {margin}."
-        return f"Up to opportunity {row.through}, the data cannot show them to be equivalent within {margin}."
-    return ""
+    rows = view.of_pair("equivalence", str(view.leader), view.reference, scope="overall")
+    if rows.empty:
+        return ""
+    row = next(rows.itertuples())
+    margin = f"{row.margin:g} AUC"
+    if row.verdict == "equivalent":
+        return f"They are equivalent, within {margin}, from opportunity {row.from_opportunity:.0f} to {row.through}."
+    if row.verdict == "different":
+        return f"At opportunity {row.through} they still differ by more than {margin}."
+    return f"Up to opportunity {row.through}, the data cannot show them to be equivalent within {margin}."
 
 
 def _explanation(view: SystemView) -> str:

@@ -74,7 +74,8 @@ def _of_gate(gate: dict[str, Any], word: str, titles: Mapping[str, str]) -> Prob
     scope = gate["scope"].replace("overall", "all responses").replace("_", " ")
     where = f"on the skill {gate['skill']!r}" if gate["skill"] else f"over {scope}"
     subject = f"{METRICS[gate['metric']].title} of {titles.get(gate['model'], gate['model'])} {where}"
-    subject += "" if gate["opportunities"] == "all" else f", at opportunities {gate['opportunities']},"
+    if gate["opportunities"] != "all":
+        subject += f", at opportunities {gate['opportunities']},"
     if gate["rule"] != "max_drop":
         text = f"{subject} is {gate['value']:.3f}. Its {gate['rule']} is {gate['limit']:g}."
     elif gate.get("before") is None:
@@ -87,6 +88,7 @@ def _of_gate(gate: dict[str, Any], word: str, titles: Mapping[str, str]) -> Prob
 
 
 def _checked(checks: list[dict[str, Any]], gates: list[dict[str, Any]]) -> str:
+    # A check has a verdict for each system, and perhaps each model. The worst is entered last, so it stays.
     worst = {
         one["check"].replace("_", " "): one["verdict"]
         for verdict in (PASS, INCONCLUSIVE, FAIL)
@@ -94,10 +96,8 @@ def _checked(checks: list[dict[str, Any]], gates: list[dict[str, Any]]) -> str:
         if one["verdict"] == verdict
     }
     said = []
-    for verdict, start in {
-        PASS: "The data are like the baseline's in",
-        INCONCLUSIVE: "There are too few students to judge",
-    }.items():
+    starts = {PASS: "The data are like the baseline's in", INCONCLUSIVE: "There are too few students to judge"}
+    for verdict, start in starts.items():
         if names := [name for name in worst if worst[name] == verdict]:
             said.append(f"{start} {listed(names)}.")
     if gates:

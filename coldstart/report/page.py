@@ -50,13 +50,14 @@ def render_report(
         Shown.of(Table("checks", "Checks on the data", check_table(results.gates.get("checks", []))), titles, 2),
         Shown.of(Table("gates", "Gates on the models", gate_table(results.gates["gates"])), titles, 4),
         Shown.of(Table("dropped", "Skills whose AUC within fold clearly fell", dropped), titles, 4),
-        *([Shown.of(verdicts(views), titles, 1, len(views))] if len(views) > 1 else []),
     ]
+    if len(views) > 1:
+        of_run.append(Shown.of(verdicts(views), titles, n_labels=1, most=len(views)))
     shown = {table.name: table for table in of_run if table.lines}
     names = [view.system for view in views]
     return render(
         "report.html",
-        title=data_name(views[0]) if len(views) == 1 else f"{len(views)} systems" if views else "an empty window",
+        title=_title(views),
         systems=names,
         first_html=first_html,
         data={"names": names, "systems": list(map(packed, systems)), "copies": copies_of(shown)},
@@ -74,6 +75,12 @@ def render_report(
     )
 
 
+def _title(views: list[SystemView]) -> str:
+    if not views:
+        return "an empty window"
+    return data_name(views[0]) if len(views) == 1 else f"{len(views)} systems"
+
+
 def _period(run: RunTables) -> str:
     ends = {"from": run.ledger.window.since, "until": run.ledger.window.until}
     return " ".join(f"{word} {day(instant)}" for word, instant in ends.items() if instant) or "the whole log"
@@ -82,7 +89,7 @@ def _period(run: RunTables) -> str:
 def _system(view: SystemView, tables: dict[str, Table], n_systems: int) -> dict[str, Any]:
     titles, ledger, specs = view.palette.titles, view.results.ledger, specs_of(view)
     shown = {name: Shown.of(table, titles) for name, table in tables.items() if name != "skills"}
-    listed = Shown.of(tables["skills"], titles, 1, _MOST_SKILLS_LISTED // n_systems)
+    listed = Shown.of(tables["skills"], titles, n_labels=1, most=_MOST_SKILLS_LISTED // n_systems)
     names = tables["skills"].frame["skill"].head(len(listed.lines))
     details = skills.skill_details(view, names, _MOST_NUMBERS_OF_SKILLS // n_systems)
     flags = tables["skills"].frame["flags"]

@@ -97,6 +97,7 @@ def skills(view: SystemView) -> str:
 
 
 def listed(names: Sequence[str], last: str = "and") -> str:
+    """Such as "a, b and c"."""
     return f" {last} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 

@@ -157,9 +157,10 @@ def gap_shares(view: SystemView) -> Table:
 
 def explanation(view: SystemView) -> Table:
     spans = dict.fromkeys([*view.singles[:3], view.early, view.late])
+    gains = EXPLANATION if view.explains else []
     rows = [
         {"gain from": thing, "models": f"{model} less {over}"} | {_at(s): view.lead(model, over, s) for s in spans}
-        for model, over, thing in EXPLANATION * view.explains
+        for model, over, thing in gains
     ]
     return Table("explanation", "What each kind of evidence adds to AUC within fold", pd.DataFrame(rows))
 
@@ -173,10 +174,8 @@ def cold_start_names(view: SystemView) -> dict[str, str]:
 
 
 def cold_starts(view: SystemView) -> Table:
-    rows, names = (
-        view.records("cold_starts", metric=FINDINGS_METRIC, opportunities="all", model=view.models),
-        cold_start_names(view),
-    )
+    rows = view.records("cold_starts", metric=FINDINGS_METRIC, opportunities="all", model=view.models)
+    names = cold_start_names(view)
     frame = _spread(
         rows, lambda row: {"stratum": names[row.cold_start], "responses": row.responses}, lambda row: row.model
     )
@@ -323,8 +322,15 @@ _OTHERS = [
     gap_shares,
     explanation,
     cold_starts,
+    mastery,
+    agreement,
+    groups,
+    group_gaps,
+    tested_gaps,
+    bounds,
+    account,
+    fits,
 ]
-_OTHERS += [mastery, agreement, groups, group_gaps, tested_gaps, bounds, account, fits]
 
 
 def tables_of(view: SystemView) -> dict[str, Table]:

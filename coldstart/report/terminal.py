@@ -13,7 +13,7 @@ from coldstart.report.cells import Estimate
 from coldstart.report.findings import findings
 from coldstart.report.health import gate_table, health
 from coldstart.report.study_findings import across_systems
-from coldstart.report.view import FINDINGS_METRIC, has_too_many_systems_to_draw, views_of
+from coldstart.report.view import FINDINGS_METRIC, SystemView, has_too_many_systems_to_draw, views_of
 from coldstart.run_tables import RunTables
 from kt_core.settings import Evaluation
 
@@ -27,19 +27,14 @@ _ROWS_SHOWN = 20
 def show_results(results: RunTables) -> None:
     views = views_of(results)
     are_many = has_too_many_systems_to_draw(results)
-    for view in [] if are_many else views:
-        if len(views) > 1:
-            show(f"\n=== {view.system} ===")
-        for table in (build(view) for build in (*tables.PAPER, tables.overall)):
-            if "model" in table.frame and "skill" in table.frame:
-                means = table.frame.head(len(view.models)).drop(columns="skill")
-                show_table(f"{table.title}: mean of these skills", means.map(_without_interval))
-            else:
-                show_table(table.title, table.frame)
-        for finding in findings(view):
-            show("\n" + textwrap.fill(str(finding), _WIDTH))
+    if not are_many:
+        for view in views:
+            if len(views) > 1:
+                show(f"\n=== {view.system} ===")
+            _show_system(view)
     if len(views) > 1:
-        show_table(*tables.across_systems(views)[1:])
+        side_by_side = tables.across_systems(views)
+        show_table(side_by_side.title, side_by_side.frame)
         show("\n" + textwrap.fill(across_systems(views), _WIDTH))
     if are_many:
         show("\nEach system's findings and charts are in the report. For files in figures/, raise max_systems_drawn.")
@@ -52,6 +47,17 @@ def show_results(results: RunTables) -> None:
         lines = [state.headline, *(f"- {problem.text} {problem.advice}" for problem in state.problems), state.checked]
         show("\n" + "\n".join(filter(None, lines)))
     show(f"\nReport: {results.folder.root / 'report.html'}")
+
+
+def _show_system(view: SystemView) -> None:
+    for table in (build(view) for build in (*tables.PAPER, tables.overall)):
+        if "model" in table.frame and "skill" in table.frame:
+            means = table.frame.head(len(view.models)).drop(columns="skill")
+            show_table(f"{table.title}: mean of these skills", means.map(_without_interval))
+        else:
+            show_table(table.title, table.frame)
+    for finding in findings(view):
+        show("\n" + textwrap.fill(str(finding), _WIDTH))
 
 
 def _without_interval(cell: Any) -> Any:

@@ -70,7 +70,7 @@ def _page(history: History, rows: pd.DataFrame, folder: Location) -> str:
 
 
 def _line(run: RunTables, rows: pd.DataFrame, palette: Palette) -> dict[str, Any]:
-    """With several systems, their figures are left to the charts."""
+    """With several systems, their estimates are left to the charts."""
     first = rows.iloc[0]
     problems = (
         health(run.gates, len(run.ledger.systems) > 1, palette.titles).problems if first["health"] in TROUBLE else []
@@ -89,7 +89,6 @@ def _link(run: RunTables, folder: Location) -> str | None:
     """To the run's report, which is told the way back."""
     if not run.ledger.finished:
         return None
-    there, back = (
-        posixpath.relpath(*ends) for ends in ((run.folder.root.path, folder.path), (folder.path, run.folder.root.path))
-    )
+    there = posixpath.relpath(run.folder.root.path, folder.path)
+    back = posixpath.relpath(folder.path, run.folder.root.path)
     return f"./{quote(there)}/{paths.REPORT}#history={quote(f'{quote(back)}/{paths.HISTORY_PAGE}')}"

@@ -143,9 +143,9 @@ class SystemView:
     def records(self, name: str, **equal: Any) -> list[Any]:
         """The same rows, with their columns as attributes. For a few rows this is far quicker than a frame."""
         table = self._selected(name, equal)
-        numbers = dict.fromkeys((field.name for field in table.schema if pa.types.is_floating(field.type)), math.nan)
+        missing = {field.name: math.nan if pa.types.is_floating(field.type) else None for field in table.schema}
         return [
-            SimpleNamespace(**{key: numbers.get(key) if value is None else value for key, value in row.items()})
+            SimpleNamespace(**{key: missing[key] if value is None else value for key, value in row.items()})
             for row in table.to_pylist()
         ]
 
@@ -173,14 +173,14 @@ class SystemView:
 
     def holds(self, model: str, scope: str = "overall") -> str:
         """Whether the paper's finding holds: the model is ahead early, and by more than it is later."""
-        change, early = (
-            self.lead_change(model, self.reference, scope),
-            self.lead(model, self.reference, self.early, scope),
-        )
+        change = self.lead_change(model, self.reference, scope)
+        early = self.lead(model, self.reference, self.early, scope)
         if self.has_too_much_fallback:
             return "cannot tell"
-        signs = [one.value > 0 for one in (change, early) if one.excludes_zero]
-        return "no" if not all(signs) else "yes" if len(signs) == 2 else "cannot tell"
+        clear = [one for one in (change, early) if one.excludes_zero]
+        if not all(one.value > 0 for one in clear):
+            return "no"
+        return "yes" if len(clear) == 2 else "cannot tell"
 
     def of_pair(self, name: str, model: str, other: str, **equal: Any) -> pd.DataFrame:
         """Rows about two models, whichever of them is the baseline."""
