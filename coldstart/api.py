@@ -57,12 +57,17 @@ def run(
         raise SettingsError("models: give a Model object a label, as in models={'mine': MyModel(), 'bkt': 'bkt'}.")
     names = models if models is None or isinstance(models, str) else list(models)
     with ExitStack() as cleanup:
-        by_system = logs if isinstance(logs, Mapping) else {} if logs is None else {DEFAULT_SYSTEM: logs}
         raw = gather(config=os.fspath(config) if config else None, models=names)
-        systems = {str(name): {"logs": _as_logs(given, cleanup)} for name, given in by_system.items()}
+        systems = {str(name): {"logs": _as_logs(given, cleanup)} for name, given in _by_system(logs).items()}
         raw = overlay(overlay(without_logs(raw) if systems else raw, _plain(settings)), {"systems": systems})
         raw["out"] = os.fspath(out) if out is not None else raw.get("out") or tempfile.mkdtemp(prefix="coldstart-")
         return commands.run(settle(raw), overwrite, instances)
+
+
+def _by_system(logs: Any) -> Mapping[Any, Any]:
+    if logs is None:
+        return {}
+    return logs if isinstance(logs, Mapping) else {DEFAULT_SYSTEM: logs}
 
 
 def _plain(settings: Mapping[str, Any]) -> Raw:

@@ -298,7 +298,9 @@ def run_command(arguments: Sequence[str], around: AbstractContextManager[None] |
         if stop.code in (130, signal.SIGTERM):  # Typer's status for Ctrl-C, and Ray's for a polite kill.
             console.say("Stopped. Run the same command to resume.")
             return 1
-        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        if stop.code is None:
+            return 0
+        return stop.code if isinstance(stop.code, int) else 1
     except ColdstartError as error:
         console.say(f"Error: {error}")
         return error.status

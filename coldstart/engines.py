@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _LONGEST_TEMP_FOLDER = 20  # Ray adds about 85 bytes, and a socket's path is limited to 107.
 # The driver checks each file first. So if a worker finds one damaged, it is most likely looking at another disk.
-_OUR_ERROR = re.compile(r"DamagedFileError: (.*?\))\.")
+_DAMAGED_FILE = re.compile(r"DamagedFileError: (.*?\))\.")
 _SHARING = "The driver sees it whole. Give the run a folder that every machine shares, such as s3://bucket/run."
 
 
@@ -51,7 +51,7 @@ class Engines:
                 stopping.result()
             if error is not None and type(error).__module__.startswith(("pyspark.errors", "py4j")):
                 # These ask the JVM for their text, so it is taken while there still is one.
-                if explained := _OUR_ERROR.search(str(error)):
+                if explained := _DAMAGED_FILE.search(str(error)):
                     raise ColdstartError(f"On one of Spark's executors: {explained[1]}. {_SHARING}") from None
                 raise RuntimeError(f"Spark failed: {error}").with_traceback(error.__traceback__) from None
 
@@ -125,7 +125,8 @@ class Engines:
             self.ray(packages)
             from kt_ray.engine import runner
 
-            runner.run_tasks(tasks, settings, progress, bool(self._embedded_ray) and settings.cpus is None)
+            owns_machine = self._embedded_ray is not None and settings.cpus is None
+            runner.run_tasks(tasks, settings, progress, owns_machine)
 
 
 def _scratch(cleanup: ExitStack, parent: str | None = None) -> Path:

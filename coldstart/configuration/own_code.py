@@ -35,7 +35,7 @@ class OwnCode:
         # The user's modules that a worker has to import. Code from a script or notebook travels with the task.
         self.modules: dict[str, str] = {}
         self._visited: dict[int, Any] = {}
-        self._parts: list[str] = []
+        self._parts: list[str] = []  # Digests. Walking the model adds one for each definition that it meets.
         self._parts.append(self._digest_of(model))
 
     @property
@@ -122,10 +122,8 @@ class OwnCode:
                 yield cell.cell_contents
         instructions = [one for code in _with_inner_code(function.__code__) for one in dis.get_instructions(code)]
         names = sorted({one.argval for one in instructions if one.opcode in dis.hasname})
-        for name in names:
+        for name in sorted({one.argval for one in instructions if one.opname == "LOAD_GLOBAL"}):
             value = function.__globals__.get(name)
-            if not any(one.argval == name and one.opname == "LOAD_GLOBAL" for one in instructions):
-                continue
             yield name, value
             if isinstance(value, _CONSTANTS):
                 self.sources[f"{function.__module__}:{name}"] = _short_digest(repr(value).encode())

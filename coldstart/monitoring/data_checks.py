@@ -65,15 +65,8 @@ def _periods(run: RunTables, systems: list[str]) -> dict[str, Period]:
     on_new_skills = {row["system"]: row["responses"] for row in new_skills}
     periods = {}
     for system in systems:
-        facts, window, base_rate = (
-            run.ledger.systems[system],
-            run.ledger.window,
-            rows[system, "base_rate", run.models[0]],
-        )
-        ends = [
-            end and datetime.fromisoformat(end)
-            for end in (window.since or facts.earliest, window.until or facts.latest)
-        ]
+        facts, window = run.ledger.systems[system], run.ledger.window
+        base_rate = rows[system, "base_rate", run.models[0]]
         counts = [fit.systems[system] for fit in run.ledger.fits.values() if system in fit.systems]
         shares = [own.fallback / own.rows for own in counts if own.rows]
         dropped = facts.dropped_in_window
@@ -81,7 +74,7 @@ def _periods(run: RunTables, systems: list[str]) -> dict[str, Period]:
             scale = facts.scored / facts.rows.kept
             dropped = {reason: round(n * scale) for reason, n in facts.rows.dropped.items() if reason not in NO_LOSS}
         periods[system] = Period(
-            days=(ends[1] - ends[0]).total_seconds() / _SECONDS_PER_DAY if ends[0] and ends[1] else None,
+            days=_days_between(window.since or facts.earliest, window.until or facts.latest),
             responses=facts.scored,
             students=base_rate["students"],
             dropped=dropped,
@@ -92,6 +85,12 @@ def _periods(run: RunTables, systems: list[str]) -> dict[str, Period]:
     return periods
 
 
+def _days_between(start: str | None, end: str | None) -> float | None:
+    if not (start and end):
+        return None
+    return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds() / _SECONDS_PER_DAY
+
+
 def checks_of(system: str, before: Period, after: Period, limits: Checks) -> Iterator[Check]:
     for check in (_volume, _dropped_share, _fallback_share, _base_rate, _calibration):
         for found in check(before, after, limits):
@@ -99,8 +98,10 @@ def checks_of(system: str, before: Period, after: Period, limits: Checks) -> Ite
 
 
 def _verdict(excess: float, doubt: float) -> str:
-    """`excess` is how far a figure lies beyond its limit."""
-    return PASS if excess <= 0 else FAIL if excess > doubt else INCONCLUSIVE
+    """`excess` is how far a figure lies beyond its limit, and `doubt` is how far chance alone could take it."""
+    if excess <= 0:
+        return PASS
+    return FAIL if excess > doubt else INCONCLUSIVE
 
 
 def _volume(before: Period, after: Period, limits: Checks) -> Iterator[Check]:

@@ -125,14 +125,16 @@ class _Erasure:
             files += self._draft.workspace.write_student_rows(file.path, rows.filter(~is_theirs))
             taken[table].append(rows.filter(is_theirs))
             self._removed[table] += int(is_theirs.sum())
-            for row in taken[table][-1].group_by(["system", "student"]).aggregate([]).to_pylist():
-                if table != paths.QUARANTINE:
+            if table != paths.QUARANTINE:
+                for row in taken[table][-1].group_by(["system", "student"]).aggregate([]).to_pylist():
                     self._ids[row["system"]].add(row["student"])
         output.files = files
         return taken
 
     def _find(self, file: StoredFile) -> np.ndarray:
-        names = ["system", "student", *["problem"] * file.path.startswith(paths.QUARANTINE)]
+        names = ["system", "student"]
+        if file.path.startswith(paths.QUARANTINE):
+            names.append("problem")
         return self._is_theirs(self._folder.read_table(file, columns=names, read_dictionary=["student"]))
 
     def _replace(self, prepared: PrepareStage, path: str, table: pa.Table) -> None:

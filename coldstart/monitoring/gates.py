@@ -108,14 +108,23 @@ def _verdict(gate: Gate, row: dict[str, Any], n_gates: int) -> dict[str, Any]:
         return result | {"verdict": INCONCLUSIVE, "low": None, "high": None, "reason": reason}
 
     def room(value: float) -> float:
-        of_limits = {"floor": value - limit, "ceiling": limit - value}
-        return float(of_limits.get(rule, limit + METRICS[gate.metric].better * value))
+        """How far the value is within the limit. It is negative beyond it."""
+        if rule == "floor":
+            return float(value - limit)
+        if rule == "ceiling":
+            return float(limit - value)
+        return float(limit + METRICS[gate.metric].better * value)
 
     least, most = sorted((room(low), room(high)))
-    verdict = PASS if least >= 0 else FAIL if most < 0 else INCONCLUSIVE
+    if least >= 0:
+        verdict = PASS
+    elif most < 0:
+        verdict = FAIL
+    else:
+        verdict = INCONCLUSIVE
     if verdict == INCONCLUSIVE and row["se"] is None:
         result["reason"] = row["note"]
-    elif verdict == INCONCLUSIVE and room(row["value"]):
+    elif verdict == INCONCLUSIVE and room(row["value"]) != 0:
         se_needed = row["se"] * abs(room(row["value"])) / ((high - low) / 2)
         result["students_needed"], result["reason"] = _students_needed(row, se_needed)
     return result | {"verdict": verdict, "low": low, "high": high}

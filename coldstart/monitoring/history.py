@@ -131,6 +131,7 @@ def date_of(run: RunTables) -> datetime:
 
 def run_folders(folder: Location) -> list[RunFolder]:
     """Each once, under its own name rather than that of a link to it."""
+    # Of the names for one folder the last is kept, so links are sorted first.
     found = sorted(_runs_under(folder, _DEEPEST), key=lambda run: run.root.resolved() == str(run))
     return list({run.root.resolved(): run for run in found}.values())
 
@@ -139,7 +140,9 @@ def _runs_under(folder: Location, depth: int) -> list[RunFolder]:
     entries = [] if folder.info().is_file else folder.entries()
     if any((folder / sign).exists() for sign in _SIGNS_OF_A_RUN):
         return [RunFolder(folder)]
-    inner = [folder.at(entry.path) for entry in entries if depth and not entry.is_file]
+    if depth == 0:
+        return []
+    inner = [folder.at(entry.path) for entry in entries if not entry.is_file]
     return [run for one in inner for run in _runs_under(one, depth - 1)]
 
 

@@ -116,7 +116,8 @@ class SourceRun:
         for reading in (reading for reading in bound.readings().values() if reading.logs):
             groups = [name for name in groups if name in columns_among(reading, [name])]
             # Predictions that are no longer logged would be missing from every row of the window.
-            columns = columns and columns_among(reading, columns, in_newest_file=True)
+            if columns:
+                columns = columns_among(reading, columns, in_newest_file=True)
         logged = {name: given for name, given in logged.items() if {given.column, given.state} <= {*columns, None}}
         return bound.model_copy(update={"groups": bound.groups or groups, "predictions": bound.predictions or logged})
 

@@ -38,9 +38,8 @@ class Window:
                 "since comes before the date of the split, so it would score the time that is trained on."
             )
         since = since or trains_before
-        if until is None and (
-            settings.as_of is not None or span(settings.since or settings.split_date or "") is not None
-        ):
+        starts_with_span = span(settings.since or settings.split_date or "") is not None
+        if until is None and (settings.as_of is not None or starts_with_span):
             until = as_of
         if since is not None and until is not None and since >= until:
             raise SettingsError(f"since ({since.isoformat()}) must come before until ({until.isoformat()}).")

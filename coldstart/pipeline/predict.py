@@ -23,12 +23,14 @@ def predict(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]], progre
     wanted = [(name, number) for name in models for number in range(len(files))]
 
     def left_earlier(key: tuple[str, int]) -> PredictReceipt | None:
-        predictor = predictors[key[0]]
-        return receipts.left_earlier(PredictReceipt, predictor.workspace, predictor.receipt(key[1]))
+        name, number = key
+        predictor = predictors[name]
+        return receipts.left_earlier(PredictReceipt, predictor.workspace, predictor.receipt(number))
 
     def just_written(key: tuple[str, int]) -> PredictReceipt:
-        predictor = predictors[key[0]]
-        return receipts.just_written(PredictReceipt, predictor.workspace, predictor.receipt(key[1]))
+        name, number = key
+        predictor = predictors[name]
+        return receipts.just_written(PredictReceipt, predictor.workspace, predictor.receipt(number))
 
     found = zip(wanted, run.folder.root.for_each(left_earlier, wanted), strict=True)
     done = {key: receipt for key, receipt in found if receipt is not None}
@@ -53,12 +55,11 @@ def predict(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]], progre
     ]
     run.engines.run_tasks(tasks, progress)
     done |= zip(missing, run.folder.root.for_each(just_written, missing), strict=True)
-    run.manifest.task_seconds["predict"] = [
-        round(
-            sum(counts.seconds for one in task.predictors for counts in done[one.name, task.number].systems.values()), 3
-        )
-        for task in tasks
-    ]
+
+    def seconds_of(task: PredictTask) -> float:
+        return sum(counts.seconds for one in task.predictors for counts in done[one.name, task.number].systems.values())
+
+    run.manifest.task_seconds["predict"] = [round(seconds_of(task), 3) for task in tasks]
     for name, (made, _) in models.items():
         _enter(made, [done[name, number] for number in range(len(files))])
 

@@ -226,11 +226,12 @@ def _has_late_events(run: OpenRun, found: Manifest) -> bool:
     def rows_before_until(of: Manifest) -> int:
         return of.rows.read - of.rows.dropped.get(AFTER_UNTIL, 0)
 
+    def covers(now: SystemFacts, before: SystemFacts) -> bool:
+        starts_later = now.earliest and before.earliest and now.earliest > before.earliest
+        return now.scored >= before.scored and not starts_later
+
     has_lost_nothing = all(
-        name in found.systems
-        and found.systems[name].scored >= facts.scored
-        and (found.systems[name].earliest or "") <= (facts.earliest or "9")
-        for name, facts in manifest.systems.items()
+        name in found.systems and covers(found.systems[name], facts) for name, facts in manifest.systems.items()
     )
     has_grown = rows_before_until(found) > rows_before_until(manifest)
     return same_logs and has_grown and has_lost_nothing and _content(found) != _content(manifest)

@@ -61,9 +61,8 @@ def report(run: OpenRun, again: bool = False) -> None:
         manifest.depends_on = [run.source.prepared.id] if run.source else []
         if baseline is not None and baseline.ledger.stages.prepare is not None:
             manifest.depends_on.append(baseline.ledger.stages.prepare.id)
-        _publish(
-            run, stage, results, gates.judge(run.settings, results.metrics, changes, _staleness(run, baseline), checks)
-        )
+        verdicts = gates.judge(run.settings, results.metrics, changes, _staleness(run, baseline), checks)
+        _publish(run, stage, results, verdicts)
 
 
 def _stage_id(run: OpenRun, baseline: RunTables | None) -> str:
@@ -82,7 +81,7 @@ def _stage_id(run: OpenRun, baseline: RunTables | None) -> str:
 
 def report_empty_window(run: OpenRun, error: EmptyWindowError) -> None:
     """A run with nothing to score is complete too, so that whatever watches the folder hears of it."""
-    verdicts = summary([], [], [str(error)], [], False)
+    verdicts = summary(gates=[], checks=[], stale=[str(error)], worse=[], strict=False)
     _publish(run, Stage(id=digest(verdicts)), RunTables(run.folder, run.manifest), verdicts)
 
 

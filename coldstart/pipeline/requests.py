@@ -54,7 +54,8 @@ class ModelRequest:
     def of_given(cls, given: GivenPredictions) -> ModelRequest:
         snapshot = Snapshot.of(list_files([given.file]).files) if given.file else None
         settings = {"column": given.column, "file": snapshot and snapshot.fingerprint}
-        settings |= {"state": given.state} if given.state else {}
+        if given.state:
+            settings["state"] = given.state
         return cls("given", settings, given=given, snapshot=snapshot)
 
 

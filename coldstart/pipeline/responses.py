@@ -131,7 +131,7 @@ def _of_size(run: OpenRun, outlines: Distributed[pa.Table], sampler: Sampler, n_
 def _require_something_to_learn(run: OpenRun, sample: TrainingSample) -> None:
     has_answers = set(zip(sample.answers["system"], sample.answers["fold"], strict=True))
     for system, facts in run.manifest.systems.items():
-        if not (facts.rows.kept and {(system, k) for k in facts.tested_folds} - has_answers):
+        if not facts.rows.kept or all((system, fold) in has_answers for fold in facts.tested_folds):
             continue
         start = f"leaves a fold of system {system!r} nothing to learn from"
         if run.settings.split_date:

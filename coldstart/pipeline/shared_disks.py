@@ -12,6 +12,7 @@ from kt_spark.logs.files.listing import LogFile
 
 # Spark cannot be told to run a task on every host, but this many for each core will nearly always reach them all.
 _LOOKS_PER_CORE = 4
+_MOST_FOLDERS_CHECKED = 100
 
 
 def require_spark_sees(run: OpenRun, files: Iterable[LogFile] = ()) -> None:
@@ -21,7 +22,7 @@ def require_spark_sees(run: OpenRun, files: Iterable[LogFile] = ()) -> None:
         return
     by_folder = {file.location.parent.path: file for file in files if file.location.is_local}
     landmarks = [Landmark(file.location.path, file.size, str(file.location)) for file in by_folder.values()]
-    if landmarks := landmarks[:100] + _of_run_folder(run):
+    if landmarks := landmarks[:_MOST_FOLDERS_CHECKED] + _of_run_folder(run):
         n_looks = _LOOKS_PER_CORE * spark.cores
         without_errors(
             spark.spread(range(n_looks), n_looks).map(lambda _: first_unseen(landmarks, "Spark's")).collect()

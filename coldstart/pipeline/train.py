@@ -51,6 +51,12 @@ def _tasks(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]]) -> list
     for name, (made, request) in models.items():
         model = request.model
         assert model is not None
+        if model.per_skill:
+            plan = by_skill
+        elif model.by_skill:  # The parameters that it reports come from one more fit, on all students.
+            plan = by_fold + on_all_students
+        else:
+            plan = by_fold
         tasks += [
             FitTask(
                 name=f"fit {name}.{parts[0].name}",
@@ -65,7 +71,7 @@ def _tasks(run: OpenRun, models: Mapping[str, tuple[Fit, ModelRequest]]) -> list
                 seed=run.settings.seed,
                 workspace=run.draft.fit_workspace(made.id),
             )
-            for parts, rows in (by_skill if model.per_skill else by_fold + on_all_students * bool(model.by_skill))
+            for parts, rows in plan
         ]
     return tasks
 

@@ -27,6 +27,10 @@ from kt_ray.models.tabular import predict_responses
 
 # Every candidate may need a copy of the history, so they are taken this many at a time.
 _CANDIDATES_AT_ONCE = 200
+_WAS_TRAINED_ON = (
+    "Students on the training side of a train/test split get no predictions, since every fit was trained on "
+    "them. Use a run that cross-validates, or coldstart.fit."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,15 +96,9 @@ class FittedModel:
         responses = responses.drop_columns("fold").append_column("fold", [folds])
         responses = responses.filter(np.isin(folds, self.fold_rule.tested))
         if not len(responses):
-            raise self._was_trained_on()
+            raise InputError(_WAS_TRAINED_ON)
         predicted = predict_responses(self.model, self._quickest_fits, self.fallback, responses)
         return pd.DataFrame(predicted._asdict()).groupby(responses[FRAME_ROW].to_numpy().astype(np.int64)).mean()
-
-    def _was_trained_on(self) -> InputError:
-        return InputError(
-            "Students on the training side of a train/test split get no predictions, since every fit was trained on "
-            "them. Use a run that cross-validates, or coldstart.fit."
-        )
 
     def next(self, history: Any, candidates: Any) -> pd.DataFrame:
         """`p`, `p_mastered` and `fallback` for each candidate, if it were this student's next question.
@@ -127,7 +125,7 @@ class FittedModel:
             )
         fold = int(self.fold_rule.folds(pa.array([""]) if student is None else student, value)[0])
         if fold not in self.fold_rule.tested:
-            raise self._was_trained_on()
+            raise InputError(_WAS_TRAINED_ON)
         made = predict_next(self.model, self._quickest_fits, fold, self.fallback, question)
         p, mastered, fallback = (np.bincount(question.candidate, own) / np.bincount(question.candidate) for own in made)
         return pd.DataFrame({"p": p, "p_mastered": mastered, "fallback": fallback > 0}, candidates.index, copy=False)

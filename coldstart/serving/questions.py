@@ -144,7 +144,8 @@ class QuestionReader:
         firsts = np.flatnonzero(np.diff(rows.response, prepend=-1))
         items = [item for row in firsts.tolist() if (item := rows.item[row])]
         drops_retries = self._reader.drops_retries or reading.retries in ("first", "first_ever")
-        return None if firsts.size < n or (drops_retries and len(set(items)) < len(items)) else rows
+        lacks_a_skill, repeats_an_item = firsts.size < n, len(set(items)) < len(items)
+        return None if lacks_a_skill or (drops_retries and repeats_an_item) else rows
 
     def _prepared(self, export: pa.Table | None, columns: Roles, n: int) -> _Rows:
         """`export` is the history as it was given, if it needs the rules of its own format."""
@@ -178,6 +179,7 @@ class QuestionReader:
 
 
 def _rises(values: NDArray[Any]) -> bool:
+    """Whether each value is above the one before, and none is NaN."""
     return bool((values[1:] > values[:-1]).all() and not np.isnan(values[-1:].astype(np.float64)).any())
 
 

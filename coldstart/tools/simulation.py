@@ -51,10 +51,8 @@ def _pieces(students: int, skills: int, responses: int, rng: np.random.Generator
         by_pair = np.argsort(student * skills + skill, kind="stable")
         _, first, pair = np.unique((student * skills + skill)[by_pair], return_index=True, return_inverse=True)
         practice, aptitude = np.empty((2, n))
-        practice[by_pair], aptitude[by_pair] = (
-            np.arange(n) - first[pair],
-            rng.normal(0, 0.8, first.size)[pair],
-        )
+        practice[by_pair] = np.arange(n) - first[pair]
+        aptitude[by_pair] = rng.normal(0, 0.8, first.size)[pair]
         item = skill * _ITEMS_PER_SKILL + rng.integers(_ITEMS_PER_SKILL, size=n)
         logit = rng.normal(0, 0.9, ids.size)[student] + aptitude + ease[item] + rate[skill] * np.log1p(practice)
         waited = np.cumsum(1 + rng.exponential(np.where(switches, 43_200, 45)).astype(np.int64))
