@@ -29,7 +29,7 @@ from kt_ray.engine.cluster import unreachable
 from kt_ray.engine.runner import run_tasks
 from kt_ray.tasks.task import Task
 
-_ORDERS = "tasks.pickle"
+_TASKS_FILE = "tasks.pickle"
 _REFUSED = "coldstart refused: "
 _DONE = re.compile(r"^(\d+) tasks done$", re.MULTILINE)
 _POLL_SECONDS = 0.5
@@ -42,8 +42,8 @@ _OVERRIDES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 def submit(tasks: Sequence[Task], settings: Ray, progress: Progress, packages: list[Path], folder: Path) -> None:
     """`folder` becomes the job's working directory. Nodes keep `packages` and their kernels between jobs."""
     address, job = str(settings.address), f"coldstart-{uuid.uuid4().hex[:12]}"
-    # The orders travel with the code, never through the run folder: they may hold credentials.
-    (folder / _ORDERS).write_bytes(cloudpickle.dumps((tasks, settings)))
+    # The tasks and settings travel with the code, never through the run folder: they may hold credentials.
+    (folder / _TASKS_FILE).write_bytes(cloudpickle.dumps((tasks, settings)))
     client = None
     try:
         try:
@@ -107,7 +107,7 @@ def _follow(client: Any, job: str, settings: Ray, report: Callable[[int], None])
 
 
 def main() -> None:
-    tasks, settings = pickle.loads(Path(_ORDERS).read_bytes())
+    tasks, settings = pickle.loads(Path(_TASKS_FILE).read_bytes())
     ray.init()
     try:
         run_tasks(tasks, settings, lambda done, _: print(f"{done} tasks done", flush=True))

@@ -53,7 +53,7 @@ def _do(task: Task) -> None:
 @cache
 def _remote(has_gpu: bool) -> Any:
     """A process keeps its first GPU, and the memory that it took there, so it serves only one task."""
-    return ray.remote(max_calls=int(has_gpu))(_do)
+    return ray.remote(max_calls=1 if has_gpu else 0)(_do)  # To Ray, 0 is no limit.
 
 
 def run_tasks(tasks: Sequence[Task], settings: Ray, progress: Progress, owns_machine: bool = False) -> None:
@@ -67,7 +67,8 @@ def run_tasks(tasks: Sequence[Task], settings: Ray, progress: Progress, owns_mac
         in_order = sorted(tasks, key=lambda task: (not task.is_long, not task.uses_gpu, -task.rows))
         for number, task in enumerate(in_order):
             needs = resources_for(task.uses_gpu, gpu_tasks, settings, nodes)
-            needs |= {"num_cpus": 0} if number < n_extra else {}
+            if number < n_extra:
+                needs["num_cpus"] = 0
             # Only a task whose worker died is retried: an exception would just happen again.
             options = {"max_retries": settings.retries, "name": task.name, **needs}
             if task.own_code is not None:
@@ -101,7 +102,7 @@ def extra_at_once(n_fits: int, cores: int) -> int:
     """How many fits to start with no core of their own.
 
     Five fits on four cores take two turns, the second with three cores idle. All at once, they take a turn and a
-    quarter. Each needs its memory, so they are never more than half as many again as the cores.
+    quarter. Each needs its memory, so at most 1.5 fits run for each core.
     """
     left_over = n_fits % cores
     return left_over if n_fits > cores and 2 * left_over <= cores else 0
@@ -111,18 +112,19 @@ def resources_for(uses_gpu: bool, gpu_tasks: int, settings: Ray, nodes: list[dic
     """One core; and for a model that can use one, a GPU of its own or a share, if the cluster has any."""
     needs: dict[str, Any] = {"num_cpus": 1}
     if settings.memory_gb_per_fit:
-        needs["memory"] = _bytes(settings)
+        needs["memory"] = _bytes_per_fit(settings)
     gpus = sum(node.get("GPU", 0) for node in nodes)
     if uses_gpu and (gpus or settings.gpus_per_fit is not None):
         # One fold does not fill a card, so up to four share it.
-        shared = 1 / min(4, -(-gpu_tasks // max(gpus, 1)))
-        needs["num_gpus"] = int(100 * shared) / 100 if settings.gpus_per_fit is None else settings.gpus_per_fit
+        share = 1 / min(4, ceil(gpu_tasks / max(gpus, 1)))
+        needs["num_gpus"] = int(100 * share) / 100 if settings.gpus_per_fit is None else settings.gpus_per_fit
     return needs
 
 
 def _nodes_once_able(settings: Ray, uses_gpu: bool) -> list[dict[str, float]]:
     """The live nodes, once one of them could run the most demanding task. Ray itself would wait for ever."""
-    asked = {"CPU": 1, "GPU": ceil(settings.gpus_per_fit or 0) * uses_gpu, "memory": _bytes(settings)}
+    gpus = ceil(settings.gpus_per_fit or 0) if uses_gpu else 0
+    asked = {"CPU": 1, "GPU": gpus, "memory": _bytes_per_fit(settings)}
     deadline = time.monotonic() + settings.wait_for_nodes_seconds
 
     def nodes() -> list[dict[str, float]]:
@@ -148,5 +150,5 @@ def _nodes_once_able(settings: Ray, uses_gpu: bool) -> list[dict[str, float]]:
     return nodes()
 
 
-def _bytes(settings: Ray) -> int:
+def _bytes_per_fit(settings: Ray) -> int:
     return int((settings.memory_gb_per_fit or 0) * 2**30)

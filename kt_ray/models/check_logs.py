@@ -36,7 +36,8 @@ def example_log(
     item = skill * _ITEMS_PER_SKILL + rng.integers(_ITEMS_PER_SKILL, size=student.size)
     logit = rng.normal(0, 1.2, lengths.size)[student] + np.sin(item) + 0.03 * np.minimum(position, 40)
     correct = rng.logistic(size=student.size) < (0 if coin_flips else logit)
-    rows = np.repeat(np.arange(student.size), 1 + (rng.random(student.size) < 1 / 3) * (not per_skill))
+    has_two_skills = rng.random(student.size) < (0 if per_skill else 1 / 3)
+    rows = np.repeat(np.arange(student.size), np.where(has_two_skills, 2, 1))
     is_second = np.diff(rows, prepend=-1) == 0
     thinking = rng.uniform(2, np.where(correct, 40, 200))
     breaks = (rng.random(student.size) < 0.1) * rng.uniform(2 * BREAK_SECONDS, 3 * 86_400, student.size)
@@ -53,5 +54,5 @@ def example_log(
         before=_AnyColumn(
             grade=(3.0 + student % 4)[rows], school=np.array(["north", "south"], object)[student % 2][rows]
         ),
-        after=_AnyColumn(hints=hints[rows], action=np.array(["answer", "hint"], object)[1 * (hints > 0)][rows]),
+        after=_AnyColumn(hints=hints[rows], action=np.where(hints > 0, "hint", "answer").astype(object)[rows]),
     )

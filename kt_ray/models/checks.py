@@ -120,9 +120,11 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
 
 
 def _changed(values: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[Any]:
-    other = (
-        np.where(values == "hint", "answer", "hint").astype(object) if values.dtype == object else 3.0 * (values == 0)
-    )
+    """An `after` column of the example log, with another value in these rows."""
+    if values.dtype == object:
+        other = np.where(values == "hint", "answer", "hint").astype(object)
+    else:
+        other = np.where(values == 0, 3.0, 0.0)
     return np.where(where, other, values)
 
 

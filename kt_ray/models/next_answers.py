@@ -43,6 +43,7 @@ def predict_next(
         made = _by_skill(model, fits, fold, *question.replayed(has_same_skill, np.eye(n_rows, dtype=np.bool_)))
     else:
         assert isinstance(fits, dict)
+        # Each candidate follows a copy of the history of its own, unless the model lets them all share one.
         copy = np.zeros_like(question.candidate) if model.predicts_rows_apart else question.candidate
         own = copy == np.arange(copy[-1] + 1)[:, None]
         made = fits[None, fold].predict_rows(*question.replayed(np.ones((len(own), n_past), np.bool_), own))

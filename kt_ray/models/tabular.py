@@ -95,9 +95,9 @@ def fallback_at(rates: NDArray[np.float64], fold: Any, opportunity: NDArray[Any]
 
 def _codes(column: pa.ChunkedArray) -> tuple[NDArray[np.int32], NDArray[np.object_]]:
     """Codes that sort as the names do."""
-    encoded = (
-        (column.cast(pa.string()) if pa.types.is_null(column.type) else column).combine_chunks().dictionary_encode()
-    )
+    if pa.types.is_null(column.type):
+        column = column.cast(pa.string())
+    encoded = column.combine_chunks().dictionary_encode()
     # A column that was a dictionary already may list names that none of its rows has.
     indices, used = renumber(np.array(encoded.indices.fill_null(UNKNOWN), np.int32), len(encoded.dictionary))
     names = encoded.dictionary.take(used)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import zlib
@@ -68,7 +69,7 @@ class FitTask(Task):
         if not len(table):
             return {}
         histories, rows = sorted_histories(table, self.model.per_skill)
-        trains_folds = table[TRAINS_FOLDS].to_numpy()[rows]
+        trains_folds = table[TRAINS_FOLDS].to_numpy()[rows]  # Bit k is set if fold k's fit trains on the row.
         del table
         if not self.model.per_skill:
             return {(None, folds[0]): fit(self.model, histories, self._random(folds[0], None))}
@@ -77,7 +78,7 @@ class FitTask(Task):
             own = histories.select(students)
             own_folds = trains_folds[histories.offsets[students[0]] : histories.offsets[students[-1] + 1]]
             for fold in (*folds, ALL_STUDENTS):
-                train = own if fold == ALL_STUDENTS else own.where(own_folds >> fold & 1 == 1)
+                train = own if fold == ALL_STUDENTS else own.where((own_folds >> fold) & 1 == 1)
                 if train.n_rows:
                     fits[skill, fold] = fit(self.model, train, self._random(fold, skill))
         return fits
@@ -91,11 +92,12 @@ class FitTask(Task):
 
     def _random(self, fold: int, skill: str | None) -> np.random.Generator:
         """The system is no part of the seed, so that it gets the same fits alone as beside others."""
-        return np.random.default_rng([self.seed, fold - ALL_STUDENTS, zlib.crc32((skill or "").encode())])
+        from_zero = fold - ALL_STUDENTS  # A seed cannot be negative.
+        return np.random.default_rng([self.seed, from_zero, zlib.crc32((skill or "").encode())])
 
 
 def shards_for(model: Model, rows: int) -> int:
-    return -(-rows // ROWS_PER_SHARD) if rows > MOST_ROWS_HELD and learns_from_shards(model) else 1
+    return math.ceil(rows / ROWS_PER_SHARD) if rows > MOST_ROWS_HELD and learns_from_shards(model) else 1
 
 
 def _device_used(has_gpu: bool) -> str | None:

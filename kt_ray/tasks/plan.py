@@ -16,7 +16,7 @@ from kt_ray.tasks.saving import ALL_STUDENTS
 _TASKS_PER_MODEL = 16
 _FEWEST_ROWS_PER_TASK = 70_000
 _MOST_ROWS_PER_TASK = 1_000_000
-_ROWS_WORTH_OF_A_SKILL = 500
+_ROWS_WORTH_OF_A_SKILL = 500  # The fixed cost of fitting a skill, in rows.
 
 
 class Planned(NamedTuple):
@@ -45,6 +45,7 @@ def plan_skills(census: pd.DataFrame, systems: Mapping[str, SystemFacts]) -> Ite
 
 
 def _pack(sizes: NDArray[np.float64]) -> NDArray[np.int64]:
+    """The number of each skill's task, so that the tasks cost about the same."""
     cost = sizes + _ROWS_WORTH_OF_A_SKILL
     target = np.clip(cost.sum() / _TASKS_PER_MODEL, _FEWEST_ROWS_PER_TASK, _MOST_ROWS_PER_TASK)
     return ((np.cumsum(cost) - cost / 2) // target).astype(np.int64)

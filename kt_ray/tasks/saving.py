@@ -101,15 +101,14 @@ def load_part(saved: SavedFit, model: Model, part: FitPart) -> Fits:
         arrays = safetensors.load(saved.run.read_bytes(file))
     except SafetensorError as error:  # A file of version 1 has no checksum.
         raise saved.run.damaged(file, str(error)) from None
-    description = json.loads(arrays.pop(_INDEX).tobytes())
-    index = description["fits"]
+    index = json.loads(arrays.pop(_INDEX).tobytes())["fits"]
     weights: dict[tuple[str | None, int], Weights] = {(fit["skill"], fit["fold"]): {} for fit in index}
     in_order = list(weights.values())
     for key, array in arrays.items():
         number, _, name = key.partition("/")
         in_order[int(number)][name] = array
     numbers = read_parameters(saved, part)
-    # The others only repeat what is among the arrays.
+    # Parameters by skill or by item only repeat what is among the arrays.
     numbers = numbers.filter(~pc.field("parameter").isin(pa.array([*model.by_skill, *model.by_item], pa.string())))
     columns = (
         numbers["skill"],

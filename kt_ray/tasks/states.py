@@ -31,7 +31,7 @@ class StatesTask(PredictTask):
         for system, _, own in systems:
             tested = own.filter(pc.field("fold").isin(self.tested_folds[system]))
             if len(tested):
-                features = [
+                features = [  # A dictionary-encoded column gets the type of its values.
                     field.with_type(getattr(field.type, "value_type", field.type))
                     for field in tested.schema
                     if is_feature(field.name)

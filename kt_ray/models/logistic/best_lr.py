@@ -43,6 +43,7 @@ class BestLR(Model):
     def _blocks(self, encoding: Weights, data: Histories) -> list[Block]:
         own = np.column_stack([np.ones(data.n_rows), np.log1p(regression.earlier_answers_on_skill(data))])
         numbers, categories = other_columns.encode(encoding, data)
+        # A block that is switched off holds zeros, so that every model has its weights in the same places.
         return [
             Block(own),
             Block(np.log1p(regression.earlier_answers(data)) * self.other_skills),
