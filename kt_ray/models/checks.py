@@ -134,7 +134,8 @@ def _without_items_or_times(log: Histories) -> Histories:
 
 def _cuts_of_a_long_history(model: Model) -> Rows:
     """Any whole number among the model's settings may be the length of a window or chunk."""
-    settings = [getattr(one, field.name) for one in candidates_of(model) if is_dataclass(one) for field in fields(one)]
+    candidates: tuple[Any, ...] = candidates_of(model)  # They need not be dataclasses.
+    settings = [getattr(one, field.name) for one in candidates if is_dataclass(one) for field in fields(one)]
     own = {value for value in settings if type(value) is int and _EVERY_RESPONSE_UP_TO / 2 < value <= _LONGEST_WINDOW}
     ends = [end for window in _USUAL_WINDOWS for end in range(window, _LONG_HISTORY, window)]
     ends += [times * window for window in own for times in (1, 2)]
