@@ -18,6 +18,7 @@ from kt_core.shipping import copy_packages
 from kt_core.storage.sharing import Landmark
 from kt_ray.engine import cluster
 from kt_ray.models.neural.base import NeuralModel
+from kt_ray.models.tuned import candidates_of
 
 if TYPE_CHECKING:
     from kt_ray.models.base import Model
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 _LONGEST_TEMP_FOLDER = 20  # Ray adds about 85 bytes, and a socket's path is limited to 107.
 # The driver checks each file first. So if a worker finds one damaged, it is most likely looking at another disk.
-_OUR_ERROR = re.compile(r"DamagedFileError: (.*?\))\.")
+_DAMAGED_FILE = re.compile(r"DamagedFileError: (.*?\))\.")
 _SHARING = "The driver sees it whole. Give the run a folder that every machine shares, such as s3://bucket/run."
 
 
@@ -50,7 +51,7 @@ class Engines:
                 stopping.result()
             if error is not None and type(error).__module__.startswith(("pyspark.errors", "py4j")):
                 # These ask the JVM for their text, so it is taken while there still is one.
-                if explained := _OUR_ERROR.search(str(error)):
+                if explained := _DAMAGED_FILE.search(str(error)):
                     raise ColdstartError(f"On one of Spark's executors: {explained[1]}. {_SHARING}") from None
                 raise RuntimeError(f"Spark failed: {error}").with_traceback(error.__traceback__) from None
 
@@ -124,7 +125,8 @@ class Engines:
             self.ray(packages)
             from kt_ray.engine import runner
 
-            runner.run_tasks(tasks, settings, progress, bool(self._embedded_ray) and settings.cpus is None)
+            owns_machine = self._embedded_ray is not None and settings.cpus is None
+            runner.run_tasks(tasks, settings, progress, owns_machine)
 
 
 def _scratch(cleanup: ExitStack, parent: str | None = None) -> Path:
@@ -137,19 +139,15 @@ def _scratch_for_sockets(cleanup: ExitStack) -> Path:
     return _scratch(cleanup, None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp")
 
 
-def _candidates(model: Model) -> Sequence[Model]:
-    return getattr(model, "candidates", [model])
-
-
 def _modules_needed_by(models: Sequence[Model]) -> list[str]:
     modules = ["kt_ray.tasks.fit", "kt_ray.tasks.predict"]
-    if any(isinstance(_candidates(model)[0], NeuralModel) for model in models):
+    if any(isinstance(candidates_of(model)[0], NeuralModel) for model in models):
         modules.append("kt_ray.models.neural.training")
     return modules
 
 
 def _packages_of(tasks: Sequence[Task]) -> list[str]:
     """Ours, and those of the user's own models. A class from a script or notebook travels by value."""
-    models = [one for task in tasks for model in task.models for one in _candidates(model)]
+    models = [one for task in tasks for model in task.models for one in candidates_of(model)]
     theirs = {type(model).__module__.partition(".")[0] for model in models} - {"__main__", "kt_ray"}
     return ["kt_core", "kt_ray", *(["coldstart", *sorted(theirs)] if theirs else [])]

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from coldstart import console
 from coldstart.monitoring.history import run_folders
+from coldstart.monitoring.known_students import has_loose_ids
 from coldstart.monitoring.window import microseconds
 from kt_core.errors import RunFolderError
 from kt_core.manifest import Fit, Manifest, Output, PrepareStage, StoredFile
@@ -76,7 +77,7 @@ class _Erasure:
         self._draft = draft = Draft(self._folder)
         draft.discard_work()  # What a command left when it was cut short may have the rows too.
         manifest, prepared = draft.manifest, draft.manifest.stages.prepare
-        self._are_loose = any(log.rules.get("ids") == "loose" for log in manifest.inputs.values())
+        self._are_loose = has_loose_ids(manifest)
         layout = prepared and prepared.layout()
         if prepared is not None:
             if responses := self._rewrite(prepared).get(paths.RESPONSES):
@@ -124,14 +125,16 @@ class _Erasure:
             files += self._draft.workspace.write_student_rows(file.path, rows.filter(~is_theirs))
             taken[table].append(rows.filter(is_theirs))
             self._removed[table] += int(is_theirs.sum())
-            for row in taken[table][-1].group_by(["system", "student"]).aggregate([]).to_pylist():
-                if table != paths.QUARANTINE:
+            if table != paths.QUARANTINE:
+                for row in taken[table][-1].group_by(["system", "student"]).aggregate([]).to_pylist():
                     self._ids[row["system"]].add(row["student"])
         output.files = files
         return taken
 
     def _find(self, file: StoredFile) -> np.ndarray:
-        names = ["system", "student", *["problem"] * file.path.startswith(paths.QUARANTINE)]
+        names = ["system", "student"]
+        if file.path.startswith(paths.QUARANTINE):
+            names.append("problem")
         return self._is_theirs(self._folder.read_table(file, columns=names, read_dictionary=["student"]))
 
     def _replace(self, prepared: PrepareStage, path: str, table: pa.Table) -> None:

@@ -157,9 +157,10 @@ def gap_shares(view: SystemView) -> Table:
 
 def explanation(view: SystemView) -> Table:
     spans = dict.fromkeys([*view.singles[:3], view.early, view.late])
+    gains = EXPLANATION if view.explains else []
     rows = [
         {"gain from": thing, "models": f"{model} less {over}"} | {_at(s): view.lead(model, over, s) for s in spans}
-        for model, over, thing in EXPLANATION * view.explains
+        for model, over, thing in gains
     ]
     return Table("explanation", "What each kind of evidence adds to AUC within fold", pd.DataFrame(rows))
 
@@ -173,10 +174,8 @@ def cold_start_names(view: SystemView) -> dict[str, str]:
 
 
 def cold_starts(view: SystemView) -> Table:
-    rows, names = (
-        view.records("cold_starts", metric=FINDINGS_METRIC, opportunities="all", model=view.models),
-        cold_start_names(view),
-    )
+    rows = view.records("cold_starts", metric=FINDINGS_METRIC, opportunities="all", model=view.models)
+    names = cold_start_names(view)
     frame = _spread(
         rows, lambda row: {"stratum": names[row.cold_start], "responses": row.responses}, lambda row: row.model
     )
@@ -244,7 +243,7 @@ def bounds(view: SystemView) -> Table:
 
 
 def account(view: SystemView) -> Table:
-    return Table("rows", "The account of rows", account_of(view.results.ledger.systems[view.system]))
+    return Table("rows", "The account of rows", account_of(view.facts))
 
 
 def account_of(system: SystemFacts) -> pd.DataFrame:
@@ -257,15 +256,14 @@ def account_of(system: SystemFacts) -> pd.DataFrame:
 
 
 def fits(view: SystemView) -> Table:
-    ledger = view.results.ledger
-    share = ledger.systems[view.system].training_share
+    share = view.facts.training_share
     trained_on = {
         "fitted": "all training students" if share == 1 else f"a sample of {share:.0%} of the responses",
         "frozen": "saved models",
         "given": "predictions given",
     }
     rows = []
-    for model, fit in ledger.fits.items():
+    for model, fit in view.results.ledger.fits.items():
         own = fit.systems.get(view.system)
         rows.append(
             {
@@ -306,7 +304,7 @@ def verdicts(views: list[SystemView]) -> Table:
             row |= {f"lead {_at(span)}": view.lead(model, over, span) for span in (view.early, view.late)}
         choices = [answer.choice for answer in answers(view)] or ["Cannot tell"] * 2
         row |= {f"best {_at(span)}": choice for span, choice in zip((view.early, view.late), choices, strict=True)}
-        rows.append(row | {"responses": view.results.ledger.systems[view.system].scored})
+        rows.append(row | {"responses": view.facts.scored})
     titles = views[0].palette.titles
     title = f"The lead of {titles[model]} over {titles[over]} in each system" if model else "The systems"
     return Table("verdicts", title, pd.DataFrame(rows))
@@ -324,8 +322,15 @@ _OTHERS = [
     gap_shares,
     explanation,
     cold_starts,
+    mastery,
+    agreement,
+    groups,
+    group_gaps,
+    tested_gaps,
+    bounds,
+    account,
+    fits,
 ]
-_OTHERS += [mastery, agreement, groups, group_gaps, tested_gaps, bounds, account, fits]
 
 
 def tables_of(view: SystemView) -> dict[str, Table]:

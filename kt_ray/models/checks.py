@@ -18,6 +18,7 @@ from kt_ray.models.base import Model, validation_score
 from kt_ray.models.check_logs import STUDENTS, example_log
 from kt_ray.models.fitted import Fitted, fit
 from kt_ray.models.histories import BREAK_SECONDS, UNKNOWN, Histories
+from kt_ray.models.tuned import candidates_of
 
 Rows = NDArray[np.int64]
 
@@ -119,9 +120,11 @@ def check_model(model: Model, seed: int = 0) -> list[str]:
 
 
 def _changed(values: NDArray[Any], where: NDArray[np.bool_]) -> NDArray[Any]:
-    other = (
-        np.where(values == "hint", "answer", "hint").astype(object) if values.dtype == object else 3.0 * (values == 0)
-    )
+    """An `after` column of the example log, with another value in these rows."""
+    if values.dtype == object:
+        other = np.where(values == "hint", "answer", "hint").astype(object)
+    else:
+        other = np.where(values == 0, 3.0, 0.0)
     return np.where(where, other, values)
 
 
@@ -131,7 +134,7 @@ def _without_items_or_times(log: Histories) -> Histories:
 
 def _cuts_of_a_long_history(model: Model) -> Rows:
     """Any whole number among the model's settings may be the length of a window or chunk."""
-    candidates = getattr(model, "candidates", [model])
+    candidates: tuple[Any, ...] = candidates_of(model)  # They need not be dataclasses.
     settings = [getattr(one, field.name) for one in candidates if is_dataclass(one) for field in fields(one)]
     own = {value for value in settings if type(value) is int and _EVERY_RESPONSE_UP_TO / 2 < value <= _LONGEST_WINDOW}
     ends = [end for window in _USUAL_WINDOWS for end in range(window, _LONG_HISTORY, window)]

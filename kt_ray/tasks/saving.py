@@ -57,9 +57,14 @@ def save(workspace: Workspace, model_name: str, model: Model, part: FitPart, fit
     ]
 
 
+def predicting_parts(saved: SavedFit, system: str) -> list[FitPart]:
+    """The system's parts, without any that holds only the fit on all students."""
+    return [part for part in saved.fit.parts if part.system == system and part.folds != (ALL_STUDENTS,)]
+
+
 def load(saved: SavedFit, model: Model, system: str) -> Fits | NumbersBySkill:
     """All that predicting needs, in its quickest form."""
-    parts = [part for part in saved.fit.parts if part.system == system and part.folds != (ALL_STUDENTS,)]
+    parts = predicting_parts(saved, system)
     if predicts_all_skills_at_once(model):
         numbers = pa.concat_tables([PARAMETERS.empty_table(), *(read_parameters(saved, part) for part in parts)])
         if len(numbers):
@@ -96,15 +101,14 @@ def load_part(saved: SavedFit, model: Model, part: FitPart) -> Fits:
         arrays = safetensors.load(saved.run.read_bytes(file))
     except SafetensorError as error:  # A file of version 1 has no checksum.
         raise saved.run.damaged(file, str(error)) from None
-    description = json.loads(arrays.pop(_INDEX).tobytes())
-    index = description["fits"]
+    index = json.loads(arrays.pop(_INDEX).tobytes())["fits"]
     weights: dict[tuple[str | None, int], Weights] = {(fit["skill"], fit["fold"]): {} for fit in index}
     in_order = list(weights.values())
     for key, array in arrays.items():
         number, _, name = key.partition("/")
         in_order[int(number)][name] = array
     numbers = read_parameters(saved, part)
-    # The others only repeat what is among the arrays.
+    # Parameters by skill or by item only repeat what is among the arrays.
     numbers = numbers.filter(~pc.field("parameter").isin(pa.array([*model.by_skill, *model.by_item], pa.string())))
     columns = (
         numbers["skill"],
