@@ -55,6 +55,9 @@ def open_container(file: LogFile, share: Share, count_known: CountKnown, encodin
         start = stream.read(_HEAD_BYTES)
     if start.startswith(b"PAR1"):
         return Parquet(file, share)
+    if share.k and share.span is None:
+        # It was shared out because its name ends in .parquet. Only Parquet can be cut like that, so one task reads it.
+        return EmptyPart()
     if start.startswith(b"ARROW1"):
         return Feather(file)
     head, encoding = decode_start(start, encoding)

@@ -361,6 +361,12 @@ def equal_whole_and_in_parts(path, is_cut, options):
     return own["rows"]
 
 
+@pytest.mark.parametrize("save", [pd.DataFrame.to_csv, pd.DataFrame.to_feather])
+def test_a_large_file_that_is_only_named_parquet_is_read_once(log, tmp_path, save):
+    save(log.replace({"skill": {"skill 1": "two\nlines"}}), tmp_path / "log.parquet")
+    assert equal_whole_and_in_parts(tmp_path / "log.parquet", True, {})["read"] == len(log)
+
+
 @pytest.mark.parametrize(
     ("ending", "skill", "encoding", "is_cut"),
     [
