@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from kt_ray.models.base import require_positive
+from kt_ray.models.histories import Histories
 from kt_ray.models.neural.base import NeuralModel
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ class DKT(NeuralModel):
 
     learning_rate: float = 0.01
     min_gain: float = 0.001
-    batch_size: int | None = 32  # A step of the LSTM costs much the same for few chunks as for many.
     width: int = 64
     dropout: float = 0.4
 
@@ -29,6 +29,10 @@ class DKT(NeuralModel):
         require_positive(self, "width")
         if not 0 <= self.dropout < 1:
             raise ValueError("dropout must be at least 0 and below 1")
+
+    def usual_batch_size(self, chunks: Histories) -> int:
+        """A step of the LSTM costs much the same for few chunks as for many, however long they are."""
+        return 32
 
     def network(self, n_skills: int, n_items: int) -> nn.Module:
         from kt_ray.models.neural.dkt_network import Network

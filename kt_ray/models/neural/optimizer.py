@@ -17,7 +17,7 @@ from torch.optim.sgd import sgd
 from kt_ray.models.neural.recipe import Recipe
 
 # For `adamw`.
-WEIGHT_DECAY, WARM_UP_STEPS = 0.1, 10
+_WEIGHT_DECAY, _WARM_UP_STEPS = 0.1, 10
 _STEPS_AVERAGED = 30
 # For `sgd`, which is the DKVMN paper's recipe.
 _MOMENTUM, _GRADIENT_NORM, _DECAY, _EPOCHS_PER_DECAY = 0.9, 1.5625, 0.667, 20
@@ -50,9 +50,9 @@ class Optimizer:
                 self._sgd(gradients, epoch)
 
     def _adamw(self, gradients: list[Tensor]) -> None:
-        rate = self._model.learning_rate * min(1, self._n_steps / WARM_UP_STEPS)
+        rate = self._model.learning_rate * min(1, self._n_steps / _WARM_UP_STEPS)
         for chosen, factor in ((self._skill_tables, self._model.skill_rate_factor), (self._others, 1)):
-            self._adam(gradients, chosen, rate * factor, WEIGHT_DECAY / factor)
+            self._adam(gradients, chosen, rate * factor, _WEIGHT_DECAY / factor)
         # Early on the mean has a short memory, or it would hold on to the random start.
         torch._foreach_lerp_(self._means, self._parameters, max(1 / _STEPS_AVERAGED, 8 / (self._n_steps + 7)))
         for kept, latest in self._buffers:

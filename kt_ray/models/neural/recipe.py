@@ -15,6 +15,9 @@ from kt_ray.models.histories import Histories
 if TYPE_CHECKING:
     from torch import nn
 
+# In an epoch. With fewer, the training on a small log would stop while it was still warming up.
+_FEWEST_BATCHES = 16
+
 
 @dataclass(frozen=True)
 class Recipe(Model):
@@ -37,7 +40,7 @@ class Recipe(Model):
     epochs: int = 100
     patience: int = 2  # Training stops after this many epochs in which the validation AUC has not risen by `min_gain`.
     min_gain: float = 0.0005
-    batch_size: int | None = None  # In chunks. By default, as many as hold `rows_per_batch` on average.
+    batch_size: int | None = None  # In chunks. By default `chunks_per_batch` works it out.
     chunk: int = 200  # Training cuts histories to this length. Prediction uses them whole.
     validation_share: float = 0.1
 
@@ -51,7 +54,10 @@ class Recipe(Model):
             raise ValueError("validation_share must lie between 0 and 1")
 
     def chunks_per_batch(self, chunks: Histories) -> int:
-        return self.batch_size or max(1, round(self.rows_per_batch * chunks.n_students / max(chunks.n_rows, 1)))
+        return self.batch_size or max(1, min(self.usual_batch_size(chunks), chunks.n_students // _FEWEST_BATCHES))
+
+    def usual_batch_size(self, chunks: Histories) -> int:
+        return round(self.rows_per_batch * chunks.n_students / max(chunks.n_rows, 1))
 
     def as_seen(self, data: Histories) -> tuple[Histories, NDArray[np.int64]]:
         """The histories as the network is to see them, and where their rows came from."""

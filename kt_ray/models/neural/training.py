@@ -88,7 +88,7 @@ def rows_of(table: torch.Tensor, index: NDArray[Any]) -> torch.Tensor:
 def trained_network(model: Recipe, weights: Weights, n_known: int, n_items: int) -> nn.Module:
     weights = weights | {name: _with_mean_skill(weights[name], n_known) for name in model.skill_tables}
     with torch.random.fork_rng():
-        network = model.network(n_known + bool(model.skill_tables), n_items)
+        network = model.network(n_known + 1 if model.skill_tables else n_known, n_items)
     network.load_state_dict({name: torch.tensor(weights[name]) for name in network.state_dict()})
     # A matrix product rounds differently as the batch changes shape. Computing in double precision and
     # keeping single makes equal histories tie exactly, whoever else is in the batch.

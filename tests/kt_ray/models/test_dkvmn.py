@@ -95,6 +95,13 @@ def test_training_stops_when_gains_are_small_and_keeps_the_best_epoch(monkeypatc
     assert (len(scores) - len(list(left)), weights["best_epoch"]) == (n_epochs, best_epoch)
 
 
+def test_a_dozen_students_are_enough_to_get_past_the_warm_up():
+    rng = np.random.default_rng(0)
+    train, test = (one_skill([rng.random(30) < rate for rate in rng.choice([0.1, 0.9], n)]) for n in (12, 50))
+    weights = DKVMN(epochs=2).fit(train, rng)
+    assert np.mean((DKVMN().predict(weights, test).p - test.correct) ** 2) < 0.2  # Guessing gives 0.25.
+
+
 def test_prediction_uses_the_whole_history():
     rng, model = np.random.default_rng(0), DKVMN(epochs=1, chunk=5)
     weights = model.fit(one_skill(list(rng.integers(2, size=(20, 12)))), rng)
