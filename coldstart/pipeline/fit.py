@@ -6,6 +6,7 @@ was predicted.
 
 from __future__ import annotations
 
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,8 @@ from coldstart.pipeline.train import train
 from kt_core.errors import RunFolderError
 from kt_core.manifest import Fit, Stage, count_rows, digest
 from kt_core.schemas import PARAMETERS
-from kt_core.storage import paths
+from kt_core.storage import paths, version_1
+from kt_ray.models.tuned import candidates_of
 from kt_ray.tasks import saving
 from kt_ray.tasks.saving import SavedFit
 from kt_spark.external_predictions import ExternalPredictions
@@ -71,18 +73,22 @@ def fit(run: OpenRun, requests: dict[str, ModelRequest], again: bool = False) ->
 
 
 def _refuse_other_settings(run: OpenRun, requests: dict[str, ModelRequest]) -> None:
-    for name in sorted(requests.keys() & run.manifest.fits.keys()):
-        stored, asked = run.manifest.fits[name].settings, requests[name].settings
-        if changed := differences(stored, _without_newer_settings(asked, stored)):
+    for name, request in requests.items():
+        stored = run.manifest.fits.get(name)
+        if stored and (changed := differences(stored.settings, _with_defaults_of_its_day(request, stored))):
             raise run.refuse_to_replace(f"fits of {name}", changed)
 
 
-def _without_newer_settings(asked: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
-    """A model's settings that a stored fit does not name came with newer code, which makes the fit again anyway."""
-    if "candidates" not in asked or len(asked["candidates"]) != len(stored.get("candidates", [])):
-        return asked
-    pairs = zip(asked["candidates"], stored["candidates"], strict=True)
-    return asked | {"candidates": [{key: now.get(key) for key in before} for now, before in pairs]}
+def _with_defaults_of_its_day(request: ModelRequest, stored: Fit) -> dict[str, Any]:
+    """The settings asked for. A default that has changed since the stored fit was made is no change of the user's."""
+    settings = deepcopy(request.settings)
+    if stored.format_version == 1 and stored.description and request.model:
+        defaults = type(candidates_of(request.model)[0])
+        for asked, before in zip(settings["candidates"], stored.description.candidates, strict=False):
+            for key, old_default in version_1.OLD_DEFAULTS.get(settings["model"], []):
+                if before.get(key) == old_default and asked[key] == getattr(defaults, key):
+                    asked[key] = old_default
+    return settings
 
 
 def _fit_id(run: OpenRun, name: str, request: ModelRequest) -> str:

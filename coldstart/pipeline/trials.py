@@ -24,7 +24,7 @@ from kt_spark.prepare.other_folds import OtherFolds
 
 
 def wanted(run: OpenRun) -> list[Trial]:
-    settings, prepared = run.settings, run.require(run.manifest.stages.prepare, "prepare")
+    settings, prepared = run.settings, run.prepared
     sizes = (None, *settings.training_students)
     trials = [Trial(repeat=k, training_students=size) for size in sizes for k in range(settings.repeats)][1:]
     for trial in trials:
@@ -61,7 +61,7 @@ def draw(run: OpenRun, requests: dict[str, ModelRequest]) -> None:
 
 
 def _draw(run: OpenRun, inner: OpenRun, trial: Trial) -> None:
-    prepared, outer = run.require(run.manifest.stages.prepare, "prepare"), run.manifest.model_copy(deep=True)
+    prepared, outer = run.prepared, run.manifest.model_copy(deep=True)
     inner.manifest.inputs, inner.manifest.systems, inner.manifest.rows = outer.inputs, outer.systems, outer.rows
     blocks = responses.stored_blocks(run)
     if trial.repeat:

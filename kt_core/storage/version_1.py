@@ -46,13 +46,13 @@ _CATALOG_NAMES = {
     "kt_ray.models.simplekt:SimpleKT": "simplekt",
     "kt_ray.models.boost:Boost": "boost",
 }
-# The defaults that have changed since. A fit that has them was not asked for them, so they are not held against a
-# command that repeats the run.
-_NEURAL_DEFAULTS = [("optimizer", "adam"), ("patience", 3), ("batch_size", 32)]
-_OLD_DEFAULTS: dict[str, list[tuple[str, Any]]] = {
-    "dkvmn": [*_NEURAL_DEFAULTS, ("batch_size", 256)],  # The last was that of dkvmn-apart.
-    "dkt": [*_NEURAL_DEFAULTS, ("learning_rate", 0.005)],
-    "simplekt": [("optimizer", "adam"), ("batch_size", 16), ("learning_rate", 0.003)],
+_NEURAL_MODELS = ("dkvmn", "dkt", "simplekt")
+# The defaults that have changed since, as (setting, value).
+_NEURAL_DEFAULTS = [("optimizer", "adam"), ("min_gain", 0.0)]
+OLD_DEFAULTS: dict[str, list[tuple[str, Any]]] = {
+    "dkvmn": [*_NEURAL_DEFAULTS, ("patience", 3), ("batch_size", 32), ("batch_size", 256)],  # 256 for dkvmn-apart.
+    "dkt": [*_NEURAL_DEFAULTS, ("patience", 3), ("batch_size", 32), ("learning_rate", 0.005)],
+    "simplekt": [*_NEURAL_DEFAULTS, ("batch_size", 16), ("learning_rate", 0.003)],
     "boost": [("trees", 300), ("learning_rate", 0.08), ("leaves", 40)],
 }
 _UNCHANGED = ("finished", "status", "pruned", "created", "settings", "window", "versions", "timings", "inputs", "rows")
@@ -150,20 +150,17 @@ def _fit(name: str, old: dict[str, Any], manifest: Manifest, files: _Files) -> F
     if fit.kind == "given":
         return fit
     settings = old["settings"]
+    model = _CATALOG_NAMES.get(settings["class"], settings["class"])
+    added = {"min_gain": 0.0} if model in _NEURAL_MODELS else {}  # Any gain kept training going.
     fit.description = ModelDescription(
-        model=_CATALOG_NAMES.get(settings["class"], settings["class"]),
-        candidates=settings["candidates"],
+        model=model,
+        candidates=[one | added for one in settings["candidates"]],
         sources={settings["class"]: settings["code"]} if settings["code"] else {},
     )
     fit.weights = settings.get("source", fit.id)
     fit.settings = {"model": fit.description.model, "candidates": fit.description.candidates}
     if fit.kind == "frozen":
         fit.settings["saved_models"] = fit.weights
-    else:
-        defaults = _OLD_DEFAULTS.get(fit.description.model, [])
-        fit.settings["candidates"] = [
-            {key: value for key, value in one.items() if (key, value) not in defaults} for one in settings["candidates"]
-        ]
     for part in old["parts"]:
         receipt = files.entry(paths.saved_model(name, part, "json"))
         fit.files.append(receipt)

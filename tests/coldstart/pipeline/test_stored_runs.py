@@ -73,6 +73,24 @@ def test_its_models_still_give_new_skills_the_fallback(spark, folder):
     assert found["fallback"].any() and found["fallback"].equals(found["skill"] == "new")
 
 
+@pytest.mark.parametrize("changed", ["dkvmn.optimizer=sgd", "dkvmn.batch_size=8", "boost.leaves=5"])
+def test_its_fits_are_not_replaced_for_other_settings_than_the_new_defaults(cli, folder, changed):
+    before = contents(folder)
+    assert "--overwrite" in cli("fit", folder / "run", "--set", changed, status=2)
+    assert contents(folder) == before
+
+
+def test_its_models_are_repeated_and_refitted_with_the_settings_that_they_had(cli, folder):
+    stored = coldstart.load(folder / "run").predictions.query("model == 'dkvmn'")
+    again = coldstart.run(folder / "log.csv", folder / "b", models_from=folder / "run", models="dkvmn", refit="dkvmn")
+    (settings,) = again.ledger.fits["dkvmn-refit"].description.candidates
+    assert (settings["optimizer"], settings["min_gain"], settings["batch_size"]) == ("adam", 0, 32)
+    cli("fit", folder / "run", "--models", "bkt", "--set", "repeats=2")
+    cli("evaluate", folder / "run")
+    cli("report", folder / "run")
+    assert_predicts_as_stored(coldstart.load(folder / "run").predictions.query("model == 'dkvmn'"), stored)
+
+
 def test_it_takes_a_further_model(cli, folder):
     stored = pd.read_parquet(folder / "run/predictions")
     cli("fit", folder / "run", "--models", "bkt-forget")
