@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kt_ray.models.neural.padding import Batch
     from kt_ray.models.neural.torch_model import TorchModel
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "ColdstartError",

@@ -18,6 +18,15 @@ from kt_core.settings import Evaluation
 from kt_core.storage import paths, version_1
 from kt_core.storage.run_folder import RunFolder
 
+_SETTING_THAT_MAKES = {
+    "training_sizes": "training_students",
+    "training_size_differences": "training_students",
+    "repeats": "repeats",
+    "groups": "groups",
+    "group_gaps": "groups",
+    "changes": "baseline",
+}
+
 
 class RunTables:
     """The tables of a run folder as pandas frames, each read, and checked, when it is first asked for."""
@@ -102,7 +111,9 @@ class RunTables:
             raise RunFolderError(f"{self.folder} was pruned to its metrics, so it has no {name}.")
         files = self._files_by_table()
         if name not in files:
-            raise RunFolderError(f"{self.folder} has no table {name!r}. {suggest(name, files)}")
+            setting = _SETTING_THAT_MAKES.get(name)
+            advice = f"It takes the setting `{setting}`." if setting else suggest(name, files)
+            raise RunFolderError(f"{self.folder} has no table {name!r}. {advice}")
         self.folder.check(file for _, file in files[name] if file.checksum is None)
         return pa.concat_tables(self._read_file(name, stage, file, options) for stage, file in files[name])
 

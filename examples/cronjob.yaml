@@ -19,7 +19,7 @@ spec:
           restartPolicy: Never
           containers:
             - name: coldstart
-              image: your-registry/coldstart:0.1.0
+              image: your-registry/coldstart:0.2.0
               command: [examples/nightly.sh]
               workingDir: /srv/coldstart
               resources:

@@ -153,10 +153,10 @@ def _share(view: SystemView) -> str:
     rows = view.of_pair("gap_shares", str(view.leader), view.reference, opportunities=spans)
     if len(rows) != high - low + 1 or rows["value"].isna().any():
         return ""
-    return (
-        f"Opportunities {view.early} are {rows['share_of_responses'].sum():.0%} of the responses and give "
-        f"{rows['value'].sum():.0%} of the gap between the two in Brier score."
-    )
+    start = f"Opportunities {view.early} are {rows['share_of_responses'].sum():.0%} of the responses"
+    if rows["value"].sum() < 0:
+        return f"{start}, and there the gap between the two in Brier score runs the other way."
+    return f"{start} and give {rows['value'].sum():.0%} of the gap between the two in Brier score."
 
 
 def _equivalence(view: SystemView) -> str:

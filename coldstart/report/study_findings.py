@@ -72,7 +72,9 @@ def stayers(view: SystemView) -> str:
         f"{view.name(model)} {way} with practice by {size}, against {for_all:z.3f} for everyone."
     )
     if not everyone.excludes_zero:
-        return f"{start} {'The change shows only among them' if staying.excludes_zero else 'Neither shows a change'}."
+        if staying.excludes_zero:
+            return f"{start} The change shows only among them."
+        return f"{start} Neither change can be told from zero."
     if not staying.excludes_zero:
         return f"{start} So the data cannot show that the conclusion survives."
     return f"{start} So the conclusion {'survives' if for_all > 0 else 'does not survive: it is reversed'}."

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from kt_core.errors import RunFolderError
 from kt_core.storage.location import Location
+from kt_core.storage.paths import LOCK
 
-LOCK = ".lock"
 LEASE_SECONDS = 120.0
 _SETTLE_SECONDS = 1.0
 

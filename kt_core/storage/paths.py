@@ -24,6 +24,7 @@ CLUSTERS = "models/clusters.parquet"
 # A folder of runs, one for each further repeat and training size.
 TRIALS = "trials"
 
+LOCK = ".lock"
 REPORT = "report.html"
 GATES = "gates.json"
 PROMETHEUS = "gates.prom"

@@ -21,7 +21,6 @@ from kt_core.manifest import FORMAT_VERSION, PRODUCT, Manifest, StoredFile
 from kt_core.schemas import is_repeating_text
 from kt_core.storage import paths, version_1
 from kt_core.storage.location import Location
-from kt_core.storage.lock import LOCK
 
 MANIFEST = "manifest.json"
 # Where commands write, until what they have written is whole. pandas and Spark pass over a name with a dot.
@@ -46,7 +45,7 @@ class RunFolder:
         if (self.root / MANIFEST).exists():
             return self.read_manifest()
         names = (entry.base_name for entry in self.root.entries())
-        if any(name not in (LOCK, WORK, ".DS_Store") and not name.endswith(".partial") for name in names):
+        if any(name not in (paths.LOCK, WORK, ".DS_Store") and not name.endswith(".partial") for name in names):
             raise RunFolderError(
                 f"{self} holds files and is not a run, so it is left alone. Give --out a new or empty folder."
             )

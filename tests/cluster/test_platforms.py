@@ -78,3 +78,13 @@ def test_a_gpu_node_with_no_c_compiler_uses_the_plain_loop(monkeypatch):
         assert dkvmn_scan._scan_on_gpu(*[None] * 5) == "by loop"
     finally:
         dkvmn_scan.can_use_triton.cache_clear()
+
+
+def test_executors_need_only_the_libraries_that_the_docs_list():
+    script = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys("filelock jinja2 yaml ray rich torch typer safetensors".split()))
+        import kt_spark.evaluate.result_tables, kt_spark.external_predictions, kt_spark.prepare.write
+        print("loaded")
+    """
+    assert "loaded" in command(sys.executable, "-c", script, cwd=ROOT).stdout

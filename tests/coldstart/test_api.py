@@ -179,3 +179,8 @@ def test_a_setting_that_a_run_could_not_record_is_refused(log, tmp_path):
 def test_a_session_refuses_the_jobs_api():
     with pytest.raises(ColdstartError, match="to each run"), coldstart.session(ray={"address": "http://127.0.0.1:1"}):
         pass
+
+
+def test_a_table_that_the_run_lacks_names_its_setting(finished):
+    with pytest.raises(coldstart.ColdstartError, match="`training_students`"):
+        finished.table("training_sizes")
