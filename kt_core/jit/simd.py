@@ -68,6 +68,20 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Starts to bring `array.flat[index]` into the cache. An index out of bounds does no harm."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [address.type, _INDEX, _INDEX, _INDEX])
+        to_write, keep_near, is_data = _INDEX(1), _INDEX(3), _INDEX(1)
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [address, to_write, keep_near, is_data])
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
 def zeros(_: Any, like: Any) -> Any:
     """A vector of zeros with the element type of the array `like`."""
     vector = Vector(like.dtype)

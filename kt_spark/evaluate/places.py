@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from kt_core.grouping import Index
 from kt_core.jit.kernel import kernel
-from kt_core.jit.simd import LANES, load, store
+from kt_core.jit.simd import LANES, load, prefetch, store
 from kt_spark.evaluate.metrics import AUC, AUC_WITHIN_FOLD, MEANS, mean_terms
 from kt_spark.evaluate.spans import IN_FOLD, POOLED, Spans
 
 Array = NDArray[Any]
+
+_ROWS_AHEAD = 12
 
 
 @kernel
@@ -54,6 +56,10 @@ def place_rows(
                     count(t, 1)
             for t in range(start, end):
                 span, y, place = rows[t].span, rows[t].twice_fold_plus_answer & 1, first_place[t]
+                # Sorted rows have their places anywhere, and waiting for memory would take most of the time.
+                ahead = 2 * first_place[min(t + _ROWS_AHEAD, rows.size - 1)]
+                prefetch(places, ahead)
+                prefetch(places, ahead + 2 * LANES)
                 others, others_in_fold = np.uint8(2 * all_folds + 1 - y), rows[t].twice_fold_plus_answer ^ 1
                 for k in range(n_ranges_of[span]):
                     r = ranges_of[span, k]
