@@ -24,9 +24,7 @@ def finding(view: SystemView, scope: str) -> dict[str, str]:
 
 def every_model(view: SystemView) -> dict[str, str]:
     def cell(model: str) -> str:
-        seconds = view.results.manifest["fits"][model]["systems"][view.system]["seconds"]
-        values = (f"{view.estimate(model, span).value:.3f}"[1:] for span in ("1", view.late, "all"))
-        return f"{' / '.join(values)} ({seconds:.0f} s)"
+        return " / ".join(f"{view.estimate(model, span).value:.3f}"[1:] for span in ("1", view.late, "all"))
 
     return {model: cell(model) for model in view.models}
 

@@ -51,7 +51,6 @@ _NEURAL_MODELS = ("dkvmn", "dkt", "simplekt")
 _NEURAL_DEFAULTS = [("optimizer", "adam"), ("min_gain", 0.0)]
 OLD_DEFAULTS: dict[str, list[tuple[str, Any]]] = {
     "dkvmn": [*_NEURAL_DEFAULTS, ("patience", 3), ("batch_size", 32), ("batch_size", 256)],  # 256 for dkvmn-apart.
-    "dkt": [*_NEURAL_DEFAULTS, ("patience", 3), ("batch_size", 32), ("learning_rate", 0.005)],
     "simplekt": [*_NEURAL_DEFAULTS, ("batch_size", 16), ("learning_rate", 0.003)],
     "boost": [("trees", 300), ("learning_rate", 0.08), ("leaves", 40)],
 }

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from kt_ray.models.base import require_positive
-from kt_ray.models.histories import Histories
 from kt_ray.models.neural.base import NeuralModel
+from kt_ray.models.neural.recipe import UpdateRule
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 class DKT(NeuralModel):
     pads: ClassVar[bool] = True
     skill_tables: ClassVar[tuple[str, ...]] = ("answers", "readouts", "ease")
-    skill_rate_factor: ClassVar[float] = 3
 
-    learning_rate: float = 0.01
-    min_gain: float = 0.001
+    # With `adamw` at a higher rate it is little quicker, and less accurate on large logs.
+    optimizer: UpdateRule = "adam"
+    patience: int = 3
+    min_gain: float = 0.0
+    batch_size: int | None = 32
     width: int = 64
     dropout: float = 0.4
 
@@ -29,10 +31,6 @@ class DKT(NeuralModel):
         require_positive(self, "width")
         if not 0 <= self.dropout < 1:
             raise ValueError("dropout must be at least 0 and below 1")
-
-    def usual_batch_size(self, chunks: Histories) -> int:
-        """A step of the LSTM costs much the same for few chunks as for many, however long they are."""
-        return 32
 
     def network(self, n_skills: int, n_items: int) -> nn.Module:
         from kt_ray.models.neural.dkt_network import Network

@@ -21,6 +21,7 @@ class DKVMN(NeuralModel):
     skill_tables: ClassVar[tuple[str, ...]] = ("skill_keys", "answer_values")
     skill_rate_factor: ClassVar[float] = 5
 
+    min_gain: float = 0.002
     slots: int = 20
     key_width: int = 50
     value_width: int = 200

@@ -15,6 +15,7 @@ from kt_ray.models.histories import Histories
 if TYPE_CHECKING:
     from torch import nn
 
+UpdateRule = Literal["adamw", "adam", "sgd"]
 # In an epoch. With fewer, the training on a small log would stop while it was still warming up.
 _FEWEST_BATCHES = 16
 
@@ -35,7 +36,7 @@ class Recipe(Model):
 
     # `adamw` has weight decay, a warm-up and averaged weights. `sgd` is the recipe of the DKVMN paper: momentum, a
     # clipped gradient and a decaying rate.
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
+    optimizer: UpdateRule = "adamw"
     learning_rate: float = 0.005
     epochs: int = 100
     patience: int = 2  # Training stops after this many epochs in which the validation AUC has not risen by `min_gain`.
@@ -54,10 +55,8 @@ class Recipe(Model):
             raise ValueError("validation_share must lie between 0 and 1")
 
     def chunks_per_batch(self, chunks: Histories) -> int:
-        return self.batch_size or max(1, min(self.usual_batch_size(chunks), chunks.n_students // _FEWEST_BATCHES))
-
-    def usual_batch_size(self, chunks: Histories) -> int:
-        return round(self.rows_per_batch * chunks.n_students / max(chunks.n_rows, 1))
+        usual = round(self.rows_per_batch * chunks.n_students / max(chunks.n_rows, 1))
+        return self.batch_size or max(1, min(usual, chunks.n_students // _FEWEST_BATCHES))
 
     def as_seen(self, data: Histories) -> tuple[Histories, NDArray[np.int64]]:
         """The histories as the network is to see them, and where their rows came from."""

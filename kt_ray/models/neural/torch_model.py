@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar
 
 from kt_ray.models.neural.base import NeuralModel
+from kt_ray.models.neural.recipe import UpdateRule
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,7 +24,7 @@ class TorchModel(NeuralModel):
     predicts_in_double: ClassVar[bool] = False  # A module may make tensors of its own in single precision.
 
     # Plain Adam, which published settings of a network usually assume.
-    optimizer: Literal["adamw", "adam", "sgd"] = "adam"
+    optimizer: UpdateRule = "adam"
     patience: int = 3
     min_gain: float = 0.0
     batch_size: int | None = 32
