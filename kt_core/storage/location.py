@@ -132,8 +132,16 @@ class Location:
             raise
 
     def read_bytes(self) -> bytes:
-        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
-            return bytes(stream.read())
+        return bytes(self.read_buffer())
+
+    def read_buffer(self) -> pa.Buffer:
+        """The content, in memory that Arrow owns. That is the only kind to give to a reader that uses threads.
+
+        A thread that lets go of Python's memory needs Python's lock. If Python is ending by then, the thread never gets
+        it, and the process waits for that thread for ever.
+        """
+        with self.filesystem.open_input_file(self.path) as file:
+            return file.read_buffer()
 
     def write_bytes(self, content: bytes) -> None:
         with self.writing() as stream:

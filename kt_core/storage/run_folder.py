@@ -111,7 +111,10 @@ class RunFolder:
         raise self.damaged(file, "no such file")
 
     def read_bytes(self, file: StoredFile) -> bytes:
-        content = self.locate(file).read_bytes()
+        return bytes(self._checked_content(file))
+
+    def _checked_content(self, file: StoredFile) -> pa.Buffer:
+        content = self.locate(file).read_buffer()
         if file.checksum not in (None, zlib.crc32(content)):
             raise self.damaged(file, "its content is not what was written")
         return content
@@ -136,7 +139,7 @@ class RunFolder:
         with self.explaining(file):
             if file.checksum is None:
                 return self.locate(file).read_table(**options)
-            return pq.read_table(pa.BufferReader(self.read_bytes(file)), **options)
+            return pq.read_table(pa.BufferReader(self._checked_content(file)), **options)
 
     def check(self, files: Iterable[StoredFile]) -> None:
         """Raises at the first of these files that is missing or damaged."""
@@ -145,7 +148,7 @@ class RunFolder:
             if file.checksum is None:
                 self.locate(file)
             else:
-                self.read_bytes(file)
+                self._checked_content(file)
 
         self.root.for_each(check_one, files)
 

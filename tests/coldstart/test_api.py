@@ -1,9 +1,12 @@
 """The Python interface, and anyone's models, predictions and folds."""
 
+import gc
 import pydoc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import coldstart
@@ -184,3 +187,18 @@ def test_a_session_refuses_the_jobs_api():
 def test_a_table_that_the_run_lacks_names_its_setting(finished):
     with pytest.raises(coldstart.ColdstartError, match="`training_students`"):
         finished.table("training_sizes")
+
+
+def test_tables_are_read_from_arrows_own_memory(finished, monkeypatch):
+    """Arrow's threads can hold the last reference to what they read. If it is Python's, the process may never end."""
+    run, read_table, held = coldstart.load(str(finished.folder)), pq.read_table, []
+
+    def spy(source, **options):
+        held.append(pa.total_allocated_bytes() - before >= source.size())
+        return read_table(source, **options)
+
+    monkeypatch.setattr(pq, "read_table", spy)
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    run.read("metrics")
+    assert held == [True]
