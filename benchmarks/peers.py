@@ -194,7 +194,8 @@ def main(work: str, path: str, number: str = "0") -> None:
         "roster": lambda: roster(log),
         "pfa": lambda: _quickest(pfa(log, solver) for solver in ("newton-cholesky", "lbfgs") * 3),
         "padded": lambda: dkvmn(log, False, 0.001, 1),
-        "sorted": lambda: dkvmn(log, True, float(number), 100),
+        "sorted": lambda: dkvmn(log, True, 0.001, 2),
+        "to its stop": lambda: dkvmn(log, True, float(number), 100),
     }
     print(json.dumps(works[work]()))
 

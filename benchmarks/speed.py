@@ -98,7 +98,7 @@ def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float
 
     responses = study.responses
     write_responses(responses, folder)
-    theirs = {work: peer(folder, work) for work in ("bkt", "pfa", "padded")}
+    theirs = {work: peer(folder, work) for work in ("bkt", "pfa", "padded", "sorted")}
     other, auc = theirs["bkt"]["seconds"], theirs["bkt"]["auc"]
     # pyBKT's `fit` starts from a table too. It has no limits on guess and slip; by default we keep the paper's.
     for label, limits in (("", {}), (", no limits", dict.fromkeys(["guess", "slip"], (0.01, 0.99)))):
@@ -111,20 +111,24 @@ def comparisons(log: str, folder: Path) -> Iterator[tuple[str, str, float, float
     yield "PFA, all skills and folds", "scikit-learn", own, other, f"{own_auc:.4f} / {auc:.4f}"
 
     with ThreadPoolExecutor(cores()) as threads:
-        curves = dict(zip(PYKT_RATES, threads.map(partial(peer, folder, "sorted"), PYKT_RATES), strict=True))
+        curves = dict(zip(PYKT_RATES, threads.map(partial(peer, folder, "to its stop"), PYKT_RATES), strict=True))
     print(f"pyKT by learning rate: {curves}", file=sys.stderr)
     curve = max(curves.values(), key=lambda one: max(one["validation"]))
     best = int(np.argmax(curve["validation"]))
     auc, own = curve["auc"][best], dkvmn_epoch(responses)
     yield "DKVMN epoch", "pyKT as it pads", own, min(theirs["padded"]["epoch_seconds"]), "-"
-    yield "DKVMN epoch", "pyKT, sorted by length", own, min(curve["epoch_seconds"]), "-"
+    yield "DKVMN epoch", "pyKT, sorted by length", own, min(theirs["sorted"]["epoch_seconds"]), "-"
+    # Those fits ran side by side, which slows each of them, and ours run alone.
+    alone = np.array(curve["seconds"]) * min(
+        1, min(theirs["sorted"]["epoch_seconds"]) / np.median(curve["epoch_seconds"])
+    )
     own, own_auc = dkvmn_until(responses, auc)
-    yield "DKVMN, to pyKT's best AUC", "pyKT, sorted", own, curve["seconds"][best], f"{own_auc:.4f} / {auc:.4f}"
+    yield "DKVMN, to pyKT's best AUC", "pyKT, sorted", own, alone[best], f"{own_auc:.4f} / {auc:.4f}"
     own, own_auc = dkvmn_until(responses, 1)
-    yield "DKVMN, each to its early stop", "pyKT, sorted", own, curve["seconds"][-1], f"{own_auc:.4f} / {auc:.4f}"
+    yield "DKVMN, each to its early stop", "pyKT, sorted", own, alone[-1], f"{own_auc:.4f} / {auc:.4f}"
 
     # pyKT's one fold stands for all five. The peers are granted every core, with no start-up.
-    scripted = (theirs["bkt"]["seconds"] + theirs["pfa"]["seconds"] + 5 * curve["seconds"][-1]) / cores()
+    scripted = (theirs["bkt"]["seconds"] + theirs["pfa"]["seconds"] + 5 * alone[-1]) / cores()
     yield "The default study", "the three, sorted", whole, scripted, "-"
 
 
