@@ -14,7 +14,7 @@ from kt_ray.models.logistic.elo import Elo
 
 # With up to this many training students, the prediction is plain Elo's. Its share then falls with their number.
 _FEW_STUDENTS, _POWER = 10, 0.6
-_ROWS_FOR_ALL_TREES = 360_000
+_FEWEST_TREES, _ROWS_FOR_ALL_TREES = 45, 360_000
 _ELO = "elo."
 
 
@@ -65,7 +65,7 @@ class Boost(Model):
             "verbose": -1,
         }
         rows = lightgbm.Dataset(features, answers, init_score=features[:, 0], categorical_feature=categories)
-        n_trees = 10 + int(self.trees * np.sqrt(train.n_rows / _ROWS_FOR_ALL_TREES))
+        n_trees = max(_FEWEST_TREES, 10 + int(self.trees * np.sqrt(train.n_rows / _ROWS_FOR_ALL_TREES)))
         trees = lightgbm.train(options, rows, min(self.trees, n_trees))
         elo = {_ELO + name: value for name, value in Elo().fit(train, rng).items()}
         share = min(1.0, _FEW_STUDENTS / train.n_students) ** _POWER
