@@ -4,7 +4,7 @@ VENV := .venv
 CONSTRAINTS := constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: install demo test test-oldest test-install lint
+.PHONY: install demo test test-slow test-oldest test-install lint
 
 install: $(VENV)/installed
 
@@ -24,7 +24,11 @@ else
 endif
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow'
+
+# Clusters, whole processes, the real study and long simulations.
+test-slow: install
+	$(BIN)/pytest -m slow
 
 # The lowest version of everything that pyproject.toml allows.
 test-oldest: build/oldest.txt

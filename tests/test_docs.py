@@ -93,6 +93,7 @@ def test_the_tutorial_prints_what_it_shows(cli, tmp_path, monkeypatch):
     assert len(shown) > 10 and [line for line in shown if line not in printed] == []
 
 
+@pytest.mark.slow
 def test_the_scheduled_example_and_that_each_window_equals_the_whole_log(cli, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log = data / "logs/dbe_kt22.csv.gz"
@@ -122,6 +123,7 @@ def home(spark, log, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_cron_and_the_cronjob(home):
     line = (ROOT / "examples/crontab").read_text().splitlines()[-1].split(maxsplit=5)[-1]
     assert command("sh", "-c", line.replace("/srv/coldstart", str(home))).stdout == ""

@@ -11,6 +11,8 @@ from kt_core.settings import Ray
 from kt_ray.engine import cluster
 from tests.helpers import BIN, ROOT, command
 
+pytestmark = pytest.mark.slow
+
 LOCAL = (BIN / "spark-submit", "--master", "local[1]", "--conf", "spark.ui.enabled=false")
 
 

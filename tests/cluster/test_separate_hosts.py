@@ -16,6 +16,8 @@ from tests.cluster.services import NAMES, S3_OPTIONS, start_cluster
 from tests.conftest import program, require
 from tests.helpers import ROOT, assert_same_results, wait_until
 
+pytestmark = pytest.mark.slow
+
 SAME = ("--set", "dkvmn.epochs=3", "--set", "groups=school")
 # A glob, with a space and a question mark, under Hadoop's name for S3.
 LOG = f"s3a://lake/logs/*/part ?.csv{S3_OPTIONS}"

@@ -95,6 +95,7 @@ def test_a_notebook_is_offered_the_public_names(finished):
     assert all(len(finished.table(name).columns) for name in finished.table_names)
 
 
+@pytest.mark.slow
 def test_own_models_by_path_object_and_entry_point_with_tuning(log, tmp_path, monkeypatch):
     write(tmp_path / "mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
     write(tmp_path / "mine-1.dist-info/entry_points.txt", "[coldstart.models]\ninstalled = tests.own_models:Constant\n")
@@ -146,6 +147,7 @@ def test_the_users_own_folds_are_honoured(log, tmp_path):
         coldstart.run(split.assign(split=split["order"] % 3), tmp_path / "leak", columns={"fold": "split"})
 
 
+@pytest.mark.slow
 def test_explain_finds_what_the_simulation_put_in(log, tmp_path):
     run = coldstart.run(log, tmp_path, models="bkt", explain=True, **{"dkvmn.epochs": 2, "dkvmn-apart.epochs": 2})
     gains = run.differences.query(

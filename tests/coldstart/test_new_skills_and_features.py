@@ -39,6 +39,7 @@ def test_each_fold_holds_out_another_fifth_and_every_model_is_fitted_without_it(
     assert sum(map(len, left_out)) == len(set.union(*left_out)) > 0.97 * rows[held].nunique()
 
 
+@pytest.mark.slow
 def test_models_that_know_the_student_predict_new_skills(wide_log, tmp_path):
     small = {"epochs": 4, "learning_rate": 0.02}
     models = ["bkt", "elo", "best-lr", "boost", "dkvmn", "dkt", "simplekt"]

@@ -31,6 +31,8 @@ from tests.helpers import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 SAME = ("--set", "dkvmn.epochs=3", "--set", "groups=school")
 
 

@@ -97,6 +97,7 @@ def test_a_window_alone_is_not_called_a_split_by_time(spark, log, tmp_path):
 
 
 @pytest.mark.parametrize("split", ["students", "column:room"])
+@pytest.mark.slow
 def test_repeats_are_the_runs_of_successive_seeds(spark, classes, tmp_path, split):
     settings = {"models": MODELS, "split": split, "groups": ["school"]}
     results = coldstart.run(classes, tmp_path / "all", repeats=3, seed=4, **settings)
@@ -147,6 +148,7 @@ def test_training_sizes_are_nested_samples_of_other_students(spark, log, tmp_pat
     assert "the best model is" in " ".join(results.findings["a"]) and "of 2 systems" in results.finding_across_systems
 
 
+@pytest.mark.slow
 def test_trials_resume_are_reused_and_go_when_no_longer_asked_for(spark, cli, log_file, tmp_path, monkeypatch):
     out = tmp_path / "run"
     command = ["run", log_file, "--out", out, "--models", "pfa", "--set", f"split=time:{DATE}", "--set", "repeats=2"]
@@ -194,6 +196,7 @@ class Coin(coldstart.Model):
         return coldstart.Prediction(np.full(data.n_rows, 0.5))
 
 
+@pytest.mark.slow
 def test_the_findings_compare_the_users_own_model_unless_told_otherwise(spark, cli, log, tmp_path):
     results = coldstart.run(log, tmp_path, models={"elo": "elo", "pfa": "pfa", "coin": Coin()})
     assert "The lead of pfa over coin" in said(results)

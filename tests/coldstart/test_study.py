@@ -8,6 +8,8 @@ from sklearn.metrics import roc_auc_score, root_mean_squared_error
 import coldstart
 from tests.helpers import prepare
 
+pytestmark = pytest.mark.slow
+
 TABLE_1 = {
     "Addition and Subtraction Fractions": [1353, 1066, 978, 920, 836, 756, 692, 625],
     "Addition and Subtraction Integers": [1226, 1021, 790, 693, 640, 579, 510, 460],

@@ -14,6 +14,8 @@ from kt_core.errors import InputError, RunFolderError
 from tests.conftest import program
 from tests.helpers import ROOT, command, contents, in_order, write
 
+pytestmark = pytest.mark.slow
+
 START = pd.Timestamp("2024-03-01", tz="UTC")
 BREAKAGES = {
     "base rate is 100%": lambda rows, rng: rows.assign(correct=1),

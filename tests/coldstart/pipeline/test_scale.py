@@ -21,6 +21,8 @@ from kt_spark.logs.files import snapshot
 from kt_spark.logs.files.listing import list_files
 from tests.helpers import assert_same_results, in_order, write
 
+pytestmark = pytest.mark.slow
+
 SMALL_NETWORK = {"epochs": 2, "value_width": 16, "key_width": 8, "slots": 4}
 
 

@@ -39,6 +39,7 @@ def test_a_version_1_run_opens_whole_and_is_not_changed_by_it(folder):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_it_serves_as_source_and_baseline_before_and_after_it_is_written_to(cli, folder):
     stored = coldstart.load(folder / "run").predictions
     for name in ("as stored", "reported again"):
@@ -80,6 +81,7 @@ def test_its_fits_are_not_replaced_for_other_settings_than_the_new_defaults(cli,
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_its_models_are_repeated_and_refitted_with_the_settings_that_they_had(cli, folder):
     stored = coldstart.load(folder / "run").predictions.query("model == 'dkvmn'")
     again = coldstart.run(folder / "log.csv", folder / "b", models_from=folder / "run", models="dkvmn", refit="dkvmn")
@@ -124,6 +126,7 @@ def test_damage_to_it_is_found_though_it_listed_no_files(spark, folder, path, re
             read(coldstart.load(folder / "run"))
 
 
+@pytest.mark.slow
 def test_its_own_command_makes_it_again_in_version_2(cli, folder):
     stored = coldstart.load(folder / "run")
     settings = {name: stored.manifest["settings"][name] for name in ("folds", "evaluation", "models")}

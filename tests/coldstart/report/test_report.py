@@ -231,6 +231,7 @@ def test_exports(awkward, finished):
     assert "<script" not in (root / f"figures/{start_of_name}-auc_by_skill.svg").read_text()
 
 
+@pytest.mark.slow
 def test_many_skills_stay_small_and_what_is_left_out_is_said(spark, browser, tmp_path, monkeypatch):
     monkeypatch.setattr("coldstart.report.page._MOST_SKILLS_LISTED", 1500)
     monkeypatch.setattr("coldstart.report.page._MOST_NUMBERS_OF_SKILLS", 100_000)

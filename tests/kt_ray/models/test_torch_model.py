@@ -70,6 +70,7 @@ def test_a_module_that_peeks_or_has_the_wrong_shape_is_told_so():
         coldstart.check_model(OneShort(**QUICK))
 
 
+@pytest.mark.slow
 def test_it_learns_is_saved_and_predicts_new_skills(spark, log, tmp_path):
     model = replace(GRU(**QUICK), epochs=6)
     run = coldstart.run(log, tmp_path / "run", models={"gru": model, "mean": "skill-mean"}, hold_out="skills")

@@ -69,6 +69,7 @@ def studies_of_classes(n_studies, n_classes, seed):
     return pd.concat(frames)
 
 
+@pytest.mark.slow
 def test_clustered_intervals_cover_the_truth_with_class_effects(spark, tmp_path):
     def overall(rows, folder, **options):
         tables = evaluated(spark, rows, tmp_path / folder, settings=ONE_RANGE, **options)[0]
@@ -85,6 +86,7 @@ def test_clustered_intervals_cover_the_truth_with_class_effects(spark, tmp_path)
     assert len(coverage) == 12 and coverage.between(0.93, 0.97).all(), coverage.to_dict()
 
 
+@pytest.mark.slow
 def test_holm_and_false_findings_where_nothing_differs(spark, tmp_path):
     """500 studies of 120 students on 8 skills. The two models are equally good, and so are the four groups."""
     rng = np.random.default_rng(2)

@@ -311,6 +311,7 @@ def test_a_missing_prediction_is_an_error(spark, predictions, tmp_path, matching
         evaluated(spark, predictions[1:], tmp_path, matching=matching)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_with_strong_student_effects(spark, tmp_path):
     """A thousand studies of 120 students, evaluated as systems of one run. The truth is from one of 100,000."""
 
@@ -351,6 +352,7 @@ def test_intervals_cover_the_truth_with_strong_student_effects(spark, tmp_path):
 @pytest.mark.parametrize(
     "shares", [[0.9, 0.7, 0.5, 0.3, 0.2, 0.15], [0.9, 0.5, 0.1, 0.03, 0.02, 0.01]], ids=["fair", "tiny"]
 )
+@pytest.mark.slow
 def test_a_mean_over_skills_covers_the_truth_or_has_no_interval(spark, tmp_path, shares):
     """600 studies of 200 students, who each practise skill k with the chance shares[k]."""
 

@@ -85,6 +85,7 @@ def test_fit_can_change_the_budget_but_only_for_all_models(cli, sampled, log, tm
 
 
 @pytest.mark.parametrize("labels", [["train", "train", "test"], ["Train", "valid", "TEST"]])
+@pytest.mark.slow
 def test_a_train_test_column_trains_on_one_side_and_scores_the_other(cli, spark, log, tmp_path, labels, capsys):
     is_test = log["student_id"] % 3 == 2
     split = log.assign(split=np.array(labels)[log["student_id"] % 3], p=pd.Series(0.6, log.index).where(is_test))
