@@ -91,7 +91,7 @@ def pfa(log: Any, solver: str) -> Result:
             train, test = rows[folds[rows] != fold], rows[folds[rows] == fold]
             if np.unique(correct[train]).size == 2:
                 started = time.perf_counter()
-                model = LogisticRegression(C=1e6, solver=solver).fit(counts[train], correct[train])
+                model = LogisticRegression(alpha=1e-6, solver=solver).fit(counts[train], correct[train])
                 seconds += time.perf_counter() - started
                 p[test] = model.predict_proba(counts[test])[:, 1] if test.size else []
     return {"seconds": seconds, "auc": _auc(correct, p)}
