@@ -11,9 +11,7 @@ import coldstart
 from coldstart.configuration.gathering import settle
 from coldstart.monitoring import gates
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.usefixtures("spark")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spark")]
 AUC = "metric == 'auc_within_fold' and opportunities == 'all'"
 
 
